@@ -11,6 +11,7 @@ from tensorglass.backends.cpu.frames import INTERRUPTED, Word
 from tensorglass.backends.cpu.threads import borrow_team, give_back
 from tensorglass.backends.executables import Arena, Blueprint, Executable
 from tensorglass.backends.llvm.targets import Library
+from tensorglass.backends.outputs import output_allocator
 from tensorglass.backends.room import need_room
 from tensorglass.backends.shapes import Sizes, value_of
 from tensorglass.ir.dtypes import Array
@@ -71,7 +72,8 @@ class LoadedRoutine:
         self, inputs: Sequence[Array], known: Sizes, profile: Array | None = None, allocate: Allocate | None = None
     ) -> list[Array]:
         workspace = self.workspace(known)
-        outputs = [(allocate or empty)(*output) for output in workspace.outputs]
+        allocate = allocate or output_allocator.get() or empty
+        outputs = [allocate(*output) for output in workspace.outputs]
         addresses: list[Any] = [*map(address_of, inputs), *map(address_of, outputs)]
         frame, first = workspace.frame, self._first
         frame[first : first + len(addresses)] = addresses

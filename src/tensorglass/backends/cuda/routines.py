@@ -1,5 +1,6 @@
 """Running one plan on a GPU. The host starts the kernels, and waits only where it must decide something."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,6 +14,7 @@ from tensorglass.backends.cuda.device import DeviceArray, Memory
 from tensorglass.backends.cuda.kernels import Function, Span
 from tensorglass.backends.cuda.steps import Choose, Launch, Repeat, Require, Step, Stretch
 from tensorglass.backends.executables import Arena, Blueprint, Executable
+from tensorglass.backends.outputs import output_allocator
 from tensorglass.backends.preparation import Preparation, Routine
 from tensorglass.backends.room import no_room
 from tensorglass.backends.shapes import Sizes, value_of
@@ -55,7 +57,7 @@ class DeviceRoutine:
             if workspace is None or workspace.known != known:
                 del workspace  # so that its memory can serve the next
                 workspace = _Workspace(self, known)
-            made = [DeviceArray.empty(*output) for output in workspace.outputs]
+            made = [_new_output(*output) for output in workspace.outputs]
         except MemoryError:  # a GPU grants no memory that it does not have
             outputs = sum(value_of(x.bytes, known) for x in self.blueprint.outputs if not isinstance(x, int))
             needed = Arena(self.blueprint, known, 1).bytes + outputs
@@ -65,6 +67,14 @@ class DeviceRoutine:
             self._idle.clear()
         self._idle[key], new = workspace, iter(made)
         return [given[x] if isinstance(x, int) else next(new) for x in self.blueprint.outputs]
+
+
+def _new_output(shape: Sequence[int], dtype: np.dtype[np.generic]) -> DeviceArray:
+    allocate = output_allocator.get()
+    if allocate is None:
+        return DeviceArray.empty(shape, dtype)
+    output: DeviceArray = allocate(shape, dtype, math.prod(shape) * dtype.itemsize)
+    return output
 
 
 class _Workspace:

@@ -143,6 +143,7 @@ _CALLS = [
     "why dump.hlo n r",
     "why dumps new",
     "bisect chain.tg --rules rules.py",
+    "bisect chain.tg",
     "reduce wrong.tg -- false",
 ]
 

@@ -52,13 +52,18 @@ def bisect(
     """
     rules = rules_to_run(scripts, fast_math)
     compilation = Compilation(read_module(file, module), backend, threads=threads, rules=rules)
-    culprit = bisection.bisect(compilation, call_for(compilation.signature, inputs, sizes))
+    call = call_for(compilation.signature, inputs, sizes)
+    culprit = bisection.bisect(compilation, call)
+    coverage = None if culprit else bisection.coverage_of_search(compilation, call)
     if as_json:
-        write_json({"culprit": culprit and asdict(culprit) | {"location": culprit.location and str(culprit.location)}})
+        found = culprit and asdict(culprit) | {"location": culprit.location and str(culprit.location)}
+        write_json({"culprit": found} | (asdict(coverage) if coverage else {}))
     else:
         click.echo(
             "\n".join(map(printable, _lines(culprit))) if culprit else "every pass, rule and kernel keeps to its label"
         )
+        if coverage and coverage.not_finite:
+            click.echo(f"but {coverage}, and no error can be measured there")
     context.exit(FAILED if culprit else 0)
 
 

@@ -1,7 +1,6 @@
 """`tensorglass run`."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -21,7 +20,7 @@ from tensorglass.cli.console import (
 from tensorglass.cli.options import call_for, inputs_option
 from tensorglass.compiler import BACKENDS, Compilation
 from tensorglass.explore import profiles, samples
-from tensorglass.explore.verification import Comparison, bound_for, compare_all
+from tensorglass.explore.verification import Coverage, bound_for, compare_all, coverage_of
 from tensorglass.formats.files import Choice
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, Kind
@@ -69,7 +68,7 @@ def run(
     report["outputs"] = [_describe(array) for array in arrays_in(result)]
     if verify:
         bound = bound_for(compilation.checked if compilation.is_foreign else compilation.bound)
-        report["verification"] = _verdict(compare_all(result, compilation.interpreted.run(call), bound), bound)
+        report["verification"] = _verdict(result, compilation.interpreted.run(call), bound)
     if profile:
         kernels = [asdict(entry) for entry in profiles.profile(compilation, call)]
         arena = sum(program.arena_bytes(own.sizes) for program, own in compilation.native_parts(call))
@@ -86,11 +85,17 @@ def _describe(result: Array) -> dict[str, str]:
     return {"type": str(TensorType(dtype, result.shape)), "preview": preview}
 
 
-def _verdict(comparisons: Sequence[Comparison], bound: float) -> dict[str, Any]:
+def _verdict(actual: Any, expected: Any, bound: float) -> dict[str, Any]:
+    comparisons, coverage = compare_all(actual, expected, bound), coverage_of(expected)
     failures = [{"output": number, "reason": x.complaint} for number, x in enumerate(comparisons) if x.complaint]
     largest = max((comparison.error for comparison in comparisons), default=0.0)
-    finite = largest if math.isfinite(largest) else None
-    return {"passed": not failures, "largest_error": finite, "bound": bound, "failures": failures}
+    return {
+        "passed": not failures and not coverage.is_vacuous,
+        "largest_error": largest if math.isfinite(largest) and not coverage.is_vacuous else None,
+        "bound": bound,
+        "failures": failures,
+        **asdict(coverage),
+    }
 
 
 def _write_report(report: dict[str, Any]) -> None:
@@ -132,6 +137,11 @@ def _write_verdict(verdict: dict[str, Any]) -> None:
     click.echo()
     for failure in verdict["failures"]:
         click.echo(f"{click.style('differs:', fg='red', bold=True)} output {failure['output']}: {failure['reason']}")
+    coverage = Coverage(verdict["values"], verdict["not_finite"])
+    if coverage.is_vacuous and not verdict["failures"]:
+        click.echo(f"{click.style('not verified:', fg='red', bold=True)} nothing could be compared, since {coverage}")
+    elif coverage.not_finite:
+        click.echo(f"in the interpreter's results, {coverage}")
     if verdict["passed"]:
         share = "{largest_error:.1e} of its output's magnitude; the bound is {bound:.0e}".format(**verdict)
         click.echo(f"{click.style('verified:', fg='green', bold=True)} the largest error is {share}")

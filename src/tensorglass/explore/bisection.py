@@ -18,7 +18,7 @@ from tensorglass.compiler import Compilation, Pass
 from tensorglass.explore.differences import diff
 from tensorglass.explore.kernel_checking import CheckedRun
 from tensorglass.explore.rule_checking import check_firings
-from tensorglass.explore.verification import bound_for, complaint_of, is_identical
+from tensorglass.explore.verification import Coverage, bound_for, complaint_of, coverage_of, is_identical
 from tensorglass.expressions import graph
 from tensorglass.foreign.dialects import is_foreign
 from tensorglass.interpreter.graphs import Interpreter
@@ -65,6 +65,14 @@ def bisect(compilation: Compilation, call: Call) -> Culprit | None:
         if culprit := _in_native_code(_details_of(program), own_call, map_arrays(program.run(own_call), np.asarray)):
             return culprit
     return _added_up(compilation, call, suspects) if suspects else None
+
+
+def coverage_of_search(compilation: Compilation, call: Call) -> Coverage:
+    """How much a search that found no culprit had to compare. Raises an `Error` if that is nothing."""
+    coverage = coverage_of(map_arrays(compilation.program.run(call), np.asarray))
+    if coverage.is_vacuous:
+        raise Error(f"nothing could be compared, since in the results {coverage}; give other inputs with --inputs")
+    return coverage
 
 
 def _bound_for(compilation: Compilation) -> float:
@@ -176,6 +184,8 @@ class _Search:
         values = self.outputs(alone)
         if isinstance(values, Error):
             return True
+        if step.rule.label is Label.UNSAFE and _loses_every_finite_value(*values):  # these operands cannot decide
+            return not check_firings(step.rule, [(step.before, step.after, module)])
         is_summed = step.rule.label is Label.EXACT and _sums_floats(step.built)
         return not is_identical(*values) and bool(
             self.excess(values[0], values[1], Label.ROUNDING if is_summed else step.rule.label)
@@ -186,6 +196,8 @@ class _Search:
         if isinstance(before, Error) or isinstance(after, Error):  # a rule may replace what cannot be run
             return None if isinstance(before, Error) else f"the program then fails: {after.message}"
         if label is Label.UNSAFE:
+            if _loses_every_finite_value(before, after):
+                return "an output is no longer finite anywhere that it was"
             pairs = [_where_finite(*pair) for pair in zip(arrays_in(before), arrays_in(after), strict=True)]
             before, after = (tuple(pair[side] for pair in pairs) for side in (0, 1))
         if label is Label.EXACT:
@@ -234,6 +246,12 @@ def _where_finite(before: Any, after: Any) -> tuple[Any, Any]:
         return before, after
     finite = np.isfinite(before) & np.isfinite(after)
     return before[finite], after[finite]
+
+
+def _loses_every_finite_value(before: Any, after: Any) -> bool:
+    """Whether some output had finite values, and has none left to compare with them."""
+    pairs = zip(arrays_in(before), arrays_in(after), strict=True)
+    return any(_where_finite(old, old)[0].size and not _where_finite(old, new)[0].size for old, new in pairs)
 
 
 def _in_native_code(compilation: Compilation, call: Call, actual: Any) -> Culprit | None:

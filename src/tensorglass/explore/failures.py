@@ -16,7 +16,7 @@ import numpy as np
 from tensorglass.compiler import Compilation
 from tensorglass.explore.cases import Case
 from tensorglass.explore.isolation import Death, death_by, isolated
-from tensorglass.explore.verification import bound_for, complaint_of
+from tensorglass.explore.verification import bound_for, complaint_of, coverage_of
 from tensorglass.ir.errors import CompilerBug, Error
 from tensorglass.ir.values import map_arrays
 
@@ -51,7 +51,17 @@ class OurFailure:
         except Exception as error:
             return f"{type(error).__name__}: {_in_general(str(error))}"
         is_wrong = complaint_of(actual, expected, bound_for(plain.checked if plain.is_foreign else plain.bound))
-        return "its result differs from the interpreter's" if is_wrong else None
+        if is_wrong:
+            return "its result differs from the interpreter's"
+        coverage = coverage_of(expected)
+        if not coverage.is_vacuous:
+            return None
+        if not coverage.values:
+            return "it gives no values, so nothing can be compared"
+        # The two are told apart so that shrinking keeps the op that makes a NaN, and does not just pass one in.
+        if coverage_of(tuple(case.arguments)).not_finite:
+            return "it gives no finite value, so nothing can be compared"
+        return "it gives no finite value from finite inputs, so nothing can be compared"
 
 
 @dataclass(frozen=True)

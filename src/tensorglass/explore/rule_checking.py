@@ -20,6 +20,7 @@ from tensorglass.explore.rule_cases import (
     with_fewer_elements,
 )
 from tensorglass.explore.rule_values import broken_promise, drawn, edges_of, finiteness, plant_a_giant
+from tensorglass.explore.verification import coverage_of
 from tensorglass.formats.files import parse
 from tensorglass.ir.attributes import Verbatim, frozen
 from tensorglass.ir.dtypes import Array
@@ -165,6 +166,8 @@ class _Trial:
     def __init__(self, rule: Rule, case: Case, generator: np.random.Generator) -> None:
         self.rule, self.generator, self.whole = rule, generator, case
         self.case = [case, *with_fewer_elements(rule, case, 3)][-1]
+        self.has_evidence = False
+        """Whether any trial so far could have shown a wrong value."""
         nodes = [node for function in self.case.before.functions.values() for node in function.nodes]
         if any(node.op == "while" for node in nodes) or self.case.before.recursive_names():
             raise _Untestable("a loop might not end on random values")
@@ -184,6 +187,8 @@ class _Trial:
                 for smaller in with_fewer_elements(self.rule, case, 1):
                     failure = self._search_in(smaller, _trials_for(smaller)) or failure
                 return failure
+        if not self.has_evidence:
+            raise _Untestable("nothing could be compared, since no value that was tried gave a finite result")
         return None
 
     def _with_other_constants(self) -> Case | None:
@@ -231,6 +236,9 @@ class _Trial:
                 return complaint_about(outcome) or "", outcome
             was_finite, are_both = finiteness(outcome.expected, outcome.actual)
             lost, is_compared = lost or (outcome if was_finite else None), is_compared or are_both
+            # A result that is empty, or that depends on no input, has been seen in full.
+            is_exhaustive = not coverage_of(outcome.expected).values or (not inputs and label is not Label.UNSAFE)
+            self.has_evidence = self.has_evidence or are_both or is_exhaustive
         return (
             ("it is never finite where the original is", lost)
             if lost and not is_compared and case is self.case

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType
+from tensorglass.ir.errors import counted
 from tensorglass.ir.modules import Module
 from tensorglass.ir.types import tensors_in
 from tensorglass.ir.values import Data, arrays_in, everything_in
@@ -21,6 +22,38 @@ class Comparison:
     error: float
     """The largest, as a share of the largest finite magnitude that was expected."""
     complaint: str | None = None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How many values a result has, and how many are NaN or infinite, on which no error can be measured."""
+
+    values: int
+    not_finite: int
+
+    @property
+    def is_vacuous(self) -> bool:
+        """Whether agreeing with this result would show nothing."""
+        return self.not_finite == self.values
+
+    def __str__(self) -> str:
+        if not self.values:
+            return "there are no values"
+        return (
+            f"{self.not_finite} of {counted(self.values, 'value')} {'is' if self.not_finite == 1 else 'are'} not finite"
+        )
+
+
+def coverage_of(result: Any) -> Coverage:
+    """Count the values of a result. As in `compare`, each part of a complex number is one, and so is a constructor."""
+    values, not_finite = len(_constructors(result)), 0
+    for array in arrays_in(result):
+        for part in (array.real, array.imag) if array.dtype.kind == "c" else (array,):
+            values += part.size
+            if dtypes.FROM_NUMPY[part.dtype].is_float:
+                with np.errstate(invalid="ignore"):
+                    not_finite += int(np.count_nonzero(~np.isfinite(part)))
+    return Coverage(values, not_finite)
 
 
 def bound_for(module: Module) -> float:

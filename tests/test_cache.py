@@ -8,7 +8,9 @@ from onnx import numpy_helper
 from onnx_support import floats, model
 
 import tensorglass as tg
+from tensorglass import compiler
 from tensorglass.backends import cache
+from tensorglass.backends.cpu.backend import Cpu
 
 LAYER = "def @main(%x: f32[n, 300], %w: f32[300, 400]) { %h = ops.matmul(%x, %w) %y = ops.add(%h, 1) return %y }"
 X, W = floats(5, 300), floats(300, 400)
@@ -85,3 +87,14 @@ def test_the_least_recently_used_go(monkeypatch, cache_folder):
     assert entries[0].read() == 0
     entries[3].write(3)
     assert [entry.read() for entry in entries] == [0, None, 2, 3]
+
+
+def test_each_back_end_has_its_own_entries(monkeypatch, compilations):
+    class Other(Cpu):
+        __module__ = Cpu.__module__
+
+    monkeypatch.setitem(compiler.NATIVE_BACKENDS, "other", Other)
+    module = tg.parse("def @main(%x: f32[4]) { %y = negate(%x) return %y }")
+    for backend in "cpu", "other", "cpu", "other":
+        tg.compile(module, backend)
+    assert len(compilations) == 2

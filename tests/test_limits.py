@@ -18,7 +18,7 @@ from tensorglass.backends.cpu.frames import Word
 from tensorglass.backends.executables import Arena
 from tensorglass.backends.llvm import memory
 from tensorglass.backends.shapes import value_of
-from tensorglass.explore.isolation import Death, isolated
+from tensorglass.system.processes import Death, isolated
 from tensorglass_command import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")

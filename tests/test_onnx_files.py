@@ -2,9 +2,12 @@
 
 import gzip
 import mmap
+import os
+import pickle
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_suite
@@ -44,15 +47,96 @@ def test_a_model_is_told_by_its_content(tmp_path, pack):
     assert_multiplies(tg.compile(tg.load(tmp_path / "anything.txt")))
 
 
-def test_external_data_is_mapped(tmp_path):
-    assert_mapped(tg.load(saved_apart(tmp_path)))
+def test_a_program_maps_its_copy_of_external_data(tmp_path):
+    assert_mapped(tg.load(saved_apart(tmp_path)).with_weights_read())
+
+
+def overwrite(path):
+    """As `cp -p` does from a build whose files all have one date."""
+    before = path.stat()
+    path.write_bytes((2 * WEIGHTS).tobytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def rename_over(path):
+    path.with_name("new").write_bytes((2 * WEIGHTS).tobytes())
+    path.with_name("new").replace(path)
+
+
+SPOILING = {"overwritten": overwrite, "truncated": lambda path: path.write_bytes(b"")}
+REPLACING = {"renamed over": rename_over, "deleted": os.unlink}
+
+
+@pytest.mark.parametrize("change", [*SPOILING, *REPLACING])
+def test_a_program_keeps_the_weights_that_it_was_loaded_with(tmp_path, change, backend):
+    program = tg.compile(tg.load(saved_apart(tmp_path)), backend)
+    assert_multiplies(program)
+    (SPOILING | REPLACING)[change](tmp_path / "weights.bin")
+    for each in program, pickle.loads(pickle.dumps(program)):
+        assert_multiplies(each)
+        np.testing.assert_allclose(each(floats(7, 40)), floats(7, 40) @ WEIGHTS, atol=1e-5)
+
+
+USES = {
+    "compile": tg.compile,
+    "interpret": lambda module: tg.compile(module, "interpreter"),
+    "text": lambda module: module.text(constants=True),
+    "pickle": pickle.dumps,
+    "diff": lambda module: tg.diff(module, module),
+    "rewrite": tg.rewrite,
+    "value": lambda module: next(x for x in module.entry.nodes if x.op == "constant").attributes["value"].sum(),
+}
+
+
+@pytest.mark.parametrize("change", SPOILING)
+def test_a_module_whose_data_has_changed_gives_its_structure_but_no_weights(tmp_path, change):
+    module = tg.load(saved_apart(tmp_path))
+    SPOILING[change](tmp_path / "weights.bin")
+    # So these read none.
+    assert tg.stats(module, sizes={"batch": 1}).flops == 2 * 40 * 30
+    assert len(tg.find("onnx.MatMul(_, constant)", tg.check(module))) == 1
+    assert "constants[0]" in module.text() and "MatMul" in tg.to_dot(module)
+    for use in USES.values():
+        with pytest.raises(tg.Error, match=r"weights\.bin: this file has changed since its model was loaded"):
+            use(module)
+
+
+@pytest.mark.parametrize("change", REPLACING)
+def test_a_module_keeps_data_that_is_only_unlinked(tmp_path, change):
+    module = tg.load(saved_apart(tmp_path))
+    REPLACING[change](tmp_path / "weights.bin")
+    assert_multiplies(tg.compile(module))
+
+
+def test_external_data_acts_as_an_array(tmp_path):
+    module = tg.load(saved_apart(tmp_path))
+    value = next(node for node in module.entry.nodes if node.op == "constant").attributes["value"]
+    assert (value == WEIGHTS).all() and (2 * value)[3, 4] == 2 * value[3, 4] and value.T.shape == (30, 40)
+    assert tg.parse(module.text(constants=True)) == module
+
+
+def test_external_data_of_length_zero_takes_what_its_type_needs(tmp_path):
+    proto = onnx.load(path := saved_apart(tmp_path), load_external_data=False)
+    next(x for x in proto.graph.initializer[0].external_data if x.key == "length").value = "0"
+    path.write_bytes(proto.SerializeToString())
+    assert_multiplies(tg.compile(tg.load(path)))
+
+
+def test_external_data_of_four_bits_and_with_a_default(tmp_path):
+    proto = model("(float scale) => (y) { y = DequantizeLinear(w, scale) }")
+    codes = (np.arange(10_001) % 15 - 7).astype(ml_dtypes.int4)
+    proto.graph.initializer.append(numpy_helper.from_array(codes, "w"))
+    onnx.save(proto, tmp_path / "packed.onnx", save_as_external_data=True)
+    assert (tg.compile(tg.load(tmp_path / "packed.onnx"))(0.5) == codes.astype(np.float32) / 2).all()
+    onnx.save(layer(is_input=True), tmp_path / "default.onnx", save_as_external_data=True)
+    assert_multiplies(tg.compile(tg.load(tmp_path / "default.onnx")))
 
 
 def assert_mapped(module):
     owner = next(node for node in module.entry.nodes if node.op == "constant").attributes["value"]
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
+    assert isinstance(getattr(owner, "obj", owner), mmap.mmap)
     assert_multiplies(tg.compile(module))
 
 

@@ -19,7 +19,7 @@ from support import EXAMPLES, another_processor, assert_close, assert_identical,
 import tensorglass as tg
 from tensorglass.backends import cache
 from tensorglass.backends.cpu import backend as cpu
-from tensorglass.explore.isolation import isolated
+from tensorglass.system.processes import isolated
 from tensorglass_command import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
@@ -81,6 +81,58 @@ def test_ctrl_c_stops_an_endless_loop_and_the_program_lives_on(length):
         return program(0, x)[1]
 
     assert_identical(isolated(interrupted, DEADLINE), normal(length))
+
+
+def long_kernel(side, threads):
+    """A call of one kernel, of a trillion FLOPs."""
+    text = f"def @main(%x: f32[{side}, {side}]) {{ %y = ops.matmul(%x, %x) return %y }}"
+    program = tg.compile(tg.parse(text), threads=threads)
+    return lambda: program(np.zeros((8192, 8192), np.float32))
+
+
+def on_second_signal(action):
+    """Signals that wait for a kernel's end are handled only once, so this happens during the kernel or not at all."""
+
+    def handle(*_):
+        handled.append(1)
+        signal.setitimer(signal.ITIMER_REAL, 0.05 if len(handled) == 1 else 0)
+        if len(handled) == 2:
+            action()
+
+    handled = []
+    signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("side", [8192, "n"])
+def test_ctrl_c_stops_a_long_kernel_between_its_tasks(threads, side):
+    def interrupted():
+        call = long_kernel(side, threads)
+        on_second_signal(lambda: signal.default_int_handler(signal.SIGINT, None))
+        with pytest.raises(KeyboardInterrupt):
+            call()
+        return compiled()(X, W)  # on the same team
+
+    assert_close(isolated(interrupted, DEADLINE), EXPECTED)
+
+
+def test_a_signal_handler_that_forks_during_a_kernel():
+    def fork_and_stop():
+        if child := os.fork():
+            raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    def interrupted():
+        call = long_kernel("n", threads=2)
+        on_second_signal(fork_and_stop)
+        try:
+            call()
+        except tg.Error as error:
+            os._exit(7 * ("forked during this call" in error.message))
+        except SystemExit as exit:
+            return exit.code
+
+    assert isolated(interrupted, DEADLINE) == 7
 
 
 def test_a_signal_whose_handler_raises_nothing_stops_nothing():

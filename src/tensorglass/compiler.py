@@ -10,7 +10,6 @@ from tensorglass.backends.assembly import Assembly
 from tensorglass.backends.backend import Backend
 from tensorglass.backends.binding import bind_constants, with_donations
 from tensorglass.backends.cpu.backend import Cpu
-from tensorglass.backends.cpu.threads import available_threads
 from tensorglass.backends.cuda.backend import Cuda
 from tensorglass.backends.llvm.targets import Target
 from tensorglass.backends.native import NativeProgram
@@ -45,6 +44,7 @@ from tensorglass.passes.sharing import share
 from tensorglass.passes.simplification import RULES
 from tensorglass.passes.support import refuse_unrunnable
 from tensorglass.primitives import OPS
+from tensorglass.system.resources import available_cores
 
 NATIVE_BACKENDS: Mapping[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}
 BACKENDS = (*NATIVE_BACKENDS, "interpreter")
@@ -68,7 +68,8 @@ def compile(
     """Make a module callable.
 
     `backend` is "cpu" or "cuda" for native code, or "interpreter" for NumPy on the graph as it was written.
-    `threads` is by default the number of cores that the process may use. `bind` gives parameters
+    `threads` is by default the number of cores that the process may use, within its CPU quota.
+    `bind` gives parameters
     values once and for all: they are copied, and the program no longer takes them. `rules` are
     applied before our own, and unsafe ones only with `fast_math`. `schedules` gives your own to
     some kernels, each named by itself or by a node in it. `donate` names inputs, or gives their
@@ -81,7 +82,8 @@ def compile(
 
 def _compiled(module: Module, backend: str, options: Mapping[str, Any]) -> Program:
     compilation = Compilation(module, backend, **options)
-    compilation.backend.need_machine()
+    if backend in NATIVE_BACKENDS:
+        compilation.backend.need_machine()
     program = compilation.backend.for_callers(compilation.generic() if compilation.is_generic else compilation.program)
     # The caller may go on to change what it bound, so a pickle gets our copies.
     options = {
@@ -143,14 +145,14 @@ class Compilation:
         """`symbols` are for a version or a region of a larger program. `carried` is as for `cache.Entry`."""
         if not isinstance(module, Module):
             raise Error(f"compile takes a module, not {type(module).__name__}; load and parse make one")
-        if backend not in BACKENDS:
+        if backend != "interpreter" and backend not in NATIVE_BACKENDS:
             raise Error(f"there is no back end {backend!r}; there are {', '.join(BACKENDS)}")
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
             raise Error(f"threads must be a number from 1 to {_MOST_THREADS}, not {threads!r}")
         self.input, self.bind, self.rules, self.donate = module, bind or {}, rules, donate
         self.is_foreign, self._symbols, self._carried = is_foreign(module), symbols, carried
         self.given_schedules = as_schedules(schedules or {})
-        self.backend_name, self.threads = backend, threads or available_threads()
+        self.backend_name, self.threads = backend, threads or available_cores()
         self.backend = NATIVE_BACKENDS.get(backend, Cpu)(self.threads, target)
         self.target = self.backend.target
         # The trace: what each stage decided.
@@ -190,6 +192,7 @@ class Compilation:
 
     def _with_bindings(self) -> Module:
         module = self.outline.pruned()
+        module = module.with_weights_read() if self.is_foreign else module
         if self.is_generic:
             raise Error(f"@{module.entry_name} is generic, so its parameters need types here", module.entry.location)
         module = with_donations(module, self.donate) if self.donate else module
@@ -298,10 +301,12 @@ class Compilation:
         return NativeProgram(self.backend.load(executable), self.signature, self.threads, copy.copy(self))
 
     def _cache_entry(self) -> cache.Entry | None:
-        """Rules are Python functions, of which nothing tells whether they have changed."""
-        if self.rules or (self.is_foreign and self.signature.symbols):
+        """Nothing tells whether rules, or a back end from outside this package, have changed."""
+        is_ours = type(self.backend).__module__.startswith("tensorglass.")
+        if self.rules or not is_ours or (self.is_foreign and self.signature.symbols):
             return None
-        options = self.threads, self.target, self.given_schedules, self.signature.symbols
+        backend = self.backend_name, type(self.backend).__module__, type(self.backend).__qualname__
+        options = backend, self.threads, self.target, self.given_schedules, self.signature.symbols
         return cache.Entry(self.signature.module, options, self._carried)
 
     @_stage
@@ -318,7 +323,8 @@ class Compilation:
         options: dict[str, Any] = {"threads": self.threads, "rules": self.rules, "schedules": self.given_schedules}
         self.bind = copy.deepcopy(self.bind)
         options |= {"bind": self.bind, "donate": self.donate, "carried": self._carried}
-        return GenericProgram(self.outline, self.bind, lambda x: Compilation(x, self.backend_name, **options).program)
+        module = self.outline.with_weights_read()
+        return GenericProgram(module, self.bind, lambda x: Compilation(x, self.backend_name, **options).program)
 
     def _part(
         self, module: Module, symbols: Sequence[Atom], schedules: Mapping[str, Schedule], backend: str | None = None

@@ -1,4 +1,7 @@
-"""Compiled programs on disk. Whatever goes wrong with the cache, the program is just compiled again."""
+"""Compiled programs on disk. Whatever goes wrong with the cache, the program is just compiled again.
+
+It holds code, so it is used only in a folder that nobody else can write to.
+"""
 
 import io
 import os
@@ -17,8 +20,9 @@ from xxhash import xxh3_128, xxh3_128_digest
 from tensorglass.formats.files import replacing
 from tensorglass.ir.attributes import parts_of
 from tensorglass.ir.errors import Error
-from tensorglass.ir.mapping import release_pages
 from tensorglass.ir.modules import Module
+from tensorglass.system.files import is_private
+from tensorglass.system.memory import release_pages
 
 MOST_BYTES = 1 << 30
 _SHELVES = 16
@@ -60,7 +64,7 @@ class Entry:
     def read(self) -> Any:
         """None if there is nothing whole."""
         try:
-            data = self._carried.get(self._key) or (self.path.read_bytes() if self._is_private() else b"")
+            data = self._carried.get(self._key) or (self.path.read_bytes() if is_private(self.path.parent) else b"")
         except OSError:
             return None
         if data[:_DIGEST] != xxh3_128_digest(self._key + data[_DIGEST:]):
@@ -79,7 +83,7 @@ class Entry:
             pickler.dump(value)
             self._carry(data := xxh3_128_digest(self._key + buffer.getvalue()) + buffer.getvalue())
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if self._is_private() and buffer.tell() <= MOST_BYTES // _SHELVES:
+            if is_private(self.path.parent) and buffer.tell() <= MOST_BYTES // _SHELVES:
                 with replacing(self.path) as file:
                     file.write(data)
                 self._make_room()
@@ -87,11 +91,6 @@ class Entry:
     def _carry(self, data: bytes) -> None:
         if len(self._carried) < _MOST_CARRIED:
             self._carried[self._key] = data
-
-    def _is_private(self) -> bool:
-        """It holds code, so nobody else may be able to write there."""
-        status = self.path.parent.stat()
-        return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
     def _make_room(self) -> None:
         room = MOST_BYTES // _SHELVES

@@ -11,8 +11,8 @@ from xxhash import xxh3_128_digest
 from tensorglass.backends.executables import Blueprint, Executable, Recipe
 from tensorglass.backends.shapes import Sizes
 from tensorglass.ir.dtypes import Array
-from tensorglass.ir.mapping import release_pages
 from tensorglass.ir.values import fold
+from tensorglass.system.memory import release_pages
 
 _SMALL = 1 << 16
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from tensorglass.backends.shapes import Sizes, value_of
 from tensorglass.ir.errors import Error
-from tensorglass.ir.limits import SURELY_FREE, free_memory
+from tensorglass.ir.limits import SURELY_FREE
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import TensorType
 from tensorglass.ir.units import in_bytes
+from tensorglass.system.resources import free_memory
 
 _MOST_LISTED = 5
 

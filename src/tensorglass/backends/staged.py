@@ -1,6 +1,5 @@
 """A program of foreign ops. It is compiled a region at a time, and again where a call defies its assumptions."""
 
-import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
@@ -15,6 +14,7 @@ from tensorglass.foreign.regions import Point, Region
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.values import map_arrays
+from tensorglass.system.forking import ForkSafeLock
 
 _MOST_STAGES = 128
 
@@ -55,7 +55,7 @@ class StagedProgram(TypedProgram):
     ) -> None:
         super().__init__(signature)
         self._start, self._compile = start, compile
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._choices: defaultdict[Hashable, list[Stage]] = defaultdict(list)
         """For each stage and each kind of answer to its question, the stages that have followed."""
         self._recent: OrderedDict[Stage, Hashable] = OrderedDict()

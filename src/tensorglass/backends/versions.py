@@ -5,7 +5,6 @@ version suits gets one for any sizes, except that those which are 1 stay so. Aft
 that keep coming are worth a compilation, and each further one takes more of them.
 """
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from tensorglass.backends.shapes import Sizes
 from tensorglass.backends.signature import Call, Signature
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom
+from tensorglass.system.forking import ForkSafeLock
 
 _MOST_VERSIONS = 8
 _MOST_COUNTED = 4096
@@ -26,7 +26,7 @@ Pattern = tuple[int | None, ...]
 class VersionedProgram(TypedProgram):
     def __init__(self, signature: Signature, compile: Callable[[Mapping[Atom, int]], TypedProgram]) -> None:
         super().__init__(signature)
-        self.compile, self._lock = compile, threading.Lock()
+        self.compile, self._lock = compile, ForkSafeLock()
         self._versions: dict[Pattern, TypedProgram] = {}
         self._calls = Counter[Pattern]()
 

@@ -52,7 +52,7 @@ def diff(before: Module, after: Module) -> list[Difference]:
     A change gives one entry where it was made, and none for what follows from it.
     """
     modules = typed_if_possible(before), typed_if_possible(after)
-    found = list(_Comparison(*modules).differences())
+    found = list(_Comparison(*(module.with_weights_read() for module in modules)).differences())
     return found if modules[1] is after and modules[0] is before else _once_for_each_place(found)
 
 

@@ -2,11 +2,9 @@
 
 import os
 import re
-import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,10 @@ import numpy as np
 
 from tensorglass.compiler import Compilation
 from tensorglass.explore.cases import Case
-from tensorglass.explore.isolation import Death, death_by, isolated
 from tensorglass.explore.verification import bound_for, complaint_of, coverage_of
 from tensorglass.ir.errors import CompilerBug, Error
 from tensorglass.ir.values import map_arrays
+from tensorglass.system.processes import Death, death_by, isolated, kill_group
 
 _PARTICULARS = re.compile(r"\[[^\]]*\]|\{[^}]*\}|%[\w.-]+|0x\w+|\d[\d,.]*")
 
@@ -102,8 +100,7 @@ def _run(words: Sequence[str], seconds: float) -> tuple[int, str, str] | None:
         except subprocess.TimeoutExpired:
             return None
         finally:
-            with suppress(ProcessLookupError):  # along with whatever it has started
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process.pid)
             process.wait()
         output.seek(0), errors.seek(0)
         return status, output.read().decode(errors="replace"), errors.read().decode(errors="replace")

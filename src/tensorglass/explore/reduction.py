@@ -12,7 +12,6 @@ from tensorglass.backends.signature import Signature
 from tensorglass.compiler import Compilation
 from tensorglass.explore.case_values import calls_in, values_in
 from tensorglass.explore.cases import Case
-from tensorglass.explore.isolation import Death, isolated
 from tensorglass.foreign.dialects import is_foreign
 from tensorglass.infer.check import check
 from tensorglass.ir.dtypes import Kind
@@ -22,6 +21,7 @@ from tensorglass.ir.specialisation import specialise
 from tensorglass.ir.types import TensorType
 from tensorglass.passes.applying import typed_if_possible
 from tensorglass.passes.inlining import inline
+from tensorglass.system.processes import CAN_ISOLATE, Death, isolated
 
 Failure = Callable[[Case, float], str | None]
 """How a case fails within so many seconds, if it does."""
@@ -32,6 +32,8 @@ class Reduction:
     """`case` is the smallest so far, also if `run` is interrupted."""
 
     def __init__(self, case: Case, failure: Failure, seconds: float, shrunk: Callable[[Case], None]) -> None:
+        if not CAN_ISOLATE:
+            raise Error("reduce needs Linux or macOS, since it tries each program in a forked process")
         self.case, self._failure, self._shrunk, self.trials = case, failure, shrunk, 0
         start = time.monotonic()
         self.description = failure(case, seconds)

@@ -1,7 +1,6 @@
 """Which ops are foreign, and where their expansions are."""
 
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +8,7 @@ from tensorglass.foreign.context import Context
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
+from tensorglass.system.forking import import_lazily
 
 OPSETS = "onnx_opsets"
 """The attribute of a module that gives the version of each ONNX domain."""
@@ -29,7 +29,7 @@ def is_foreign(module: Module) -> bool:
 def extra(name: str, purpose: str) -> ModuleType:
     """An optional package."""
     try:
-        return import_module(name)
+        return import_lazily(name)
     except ImportError:
         raise Error(f"{purpose} needs {name}; install it with: pip install 'tensorglass[{name}]'") from None
 
@@ -39,5 +39,5 @@ def expansion_of(node: Node, module: Module) -> Expansion | None:
     if package is None:
         return None
     extra("onnx" if package == "onnx" else "torch", f"the op {node.op}")
-    found: Expansion | None = import_module(f"tensorglass.foreign.{package}.ops").expansion_of(node, module)
+    found: Expansion | None = import_lazily(f"tensorglass.foreign.{package}.ops").expansion_of(node, module)
     return found

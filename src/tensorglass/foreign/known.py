@@ -20,6 +20,7 @@ from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import tensors_in
+from tensorglass.ir.weights import StoredArray
 from tensorglass.primitives.site import Site
 from tensorglass.primitives.structure import is_elided
 
@@ -60,16 +61,18 @@ class Known:
         for new in post_order([node], self._values) if self.is_static(node) else ():
             operands = [self._values[operand] for operand in new.operands]
             self._values[new] = None if any(x is None for x in operands) else self._evaluate(new, operands)
-        return self._values.get(node)
+        value = self._values.get(node)
+        return np.asarray(value) if isinstance(value, StoredArray) else value
 
     def _evaluate(self, node: Node, operands: Sequence[Any]) -> Any:
-        if node.op == "constant":
+        if node.op == "constant":  # a weight stays in its file, unless something small is computed from it
             return None if is_elided(node.attributes["value"]) else node.attributes["value"]
         if node.op == "size":
             return settled(np.array(node.attributes["value"], object), node)
         is_large = any(sizes.estimate(tensor.size) > _MOST_ELEMENTS for tensor in tensors_in(node.type))
         if is_large or symbols_in(node.type, node.attributes) or (node.op == "require" and not operands[1]):
             return None
+        operands = [np.asarray(x) if isinstance(x, StoredArray) else x for x in operands]
         is_symbolic = [isinstance(x, np.ndarray) and x.dtype == object for x in operands]
         if node.op in _PASSES_ON or not any(is_symbolic):
             return self._interpreter.evaluate(node, *operands)

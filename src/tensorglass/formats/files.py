@@ -4,7 +4,6 @@ import gc
 import gzip
 import io
 import lzma
-import mmap
 import os
 import re
 import shutil
@@ -20,10 +19,11 @@ from tensorglass.formats.hlo.finding import Found, find_modules, resembles_hlo
 from tensorglass.formats.hlo.reader import Progress
 from tensorglass.formats.tg.parser import parse_tg
 from tensorglass.ir.errors import Error
-from tensorglass.ir.limits import MOST_TEXT_BYTES, SURELY_FREE, free_memory
+from tensorglass.ir.limits import MOST_TEXT_BYTES, SURELY_FREE
 from tensorglass.ir.locations import Location
-from tensorglass.ir.mapping import MappedFile
 from tensorglass.ir.modules import Module
+from tensorglass.ir.weights import DataFile
+from tensorglass.system.resources import free_memory
 
 _STARTS_AS_TG = re.compile(r"(?:\s|#[^\n]*+)*+(?:tensorglass\s+\d|(?:def|kernel)\s*@|type\s+\w|attributes\s*\{|\Z)")
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7": lzma.open}
@@ -67,19 +67,19 @@ def load(path: Any, *, module: Choice = None) -> Module:
     return choose(modules_of(read_bytes(path), os.fspath(path), Path(path)), module, os.fspath(path))
 
 
-def read_bytes(path: str | os.PathLike[str]) -> bytes | MappedFile:
+def read_bytes(path: str | os.PathLike[str]) -> bytes | DataFile:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes a path, not {type(path).__name__}")
     with explaining("read", path), open(path, "rb") as file:
-        if (length := os.fstat(file.fileno()).st_size) >= onnx.LARGE and os.pread(
-            file.fileno(), 1, 0
-        ) == onnx.FIRST_BYTE:
-            return MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+        length = os.fstat(file.fileno()).st_size
+        if length >= onnx.LARGE and file.peek(1).startswith(onnx.FIRST_BYTE):
+            return DataFile(path)
         return read_stream(file, os.fspath(path), length)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    return decode(bytes(read_bytes(path)), os.fspath(path))
+    data = read_bytes(path)
+    return decode(data.read(0, len(data)) if isinstance(data, DataFile) else data, os.fspath(path))
 
 
 def read_stream(stream: BinaryIO, file: str, length: int = 0) -> bytes:
@@ -109,8 +109,8 @@ def _most_bytes(start: io.BytesIO) -> int:
     return free_memory() // 2 if is_archive else min(MOST_TEXT_BYTES, free_memory() // 4)
 
 
-def modules_of(data: bytes | MappedFile, file: str, path: Path | None, progress: Progress | None = None) -> list[Found]:
-    if isinstance(data, MappedFile) or data.startswith(onnx.FIRST_BYTE):
+def modules_of(data: bytes | DataFile, file: str, path: Path | None, progress: Progress | None = None) -> list[Found]:
+    if isinstance(data, DataFile) or data.startswith(onnx.FIRST_BYTE):
         return [Found((module := onnx.read_onnx(data, file, path)).name, module)]
     if torch.is_archive(data):
         return [Found((module := torch.read_archive(data, file)).name, module)]

@@ -8,40 +8,43 @@ from tensorglass.foreign.dialects import extra
 from tensorglass.formats import onnx_weights
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
-from tensorglass.ir.mapping import MappedFile
 from tensorglass.ir.modules import Module
+from tensorglass.ir.weights import DataFile, no_temporary_file
+from tensorglass.system.forking import NO_FORK
 
 FIRST_BYTE = b"\x08"
 """The tag of its first field, the version of the format."""
 LARGE = 16 << 20
-"""A file of this size is mapped rather than read."""
+"""A file of this size is read in pieces, and its weights are kept in a temporary file."""
 
 
-def read_onnx(data: bytes | MappedFile, file: str, path: Path | None) -> Module:
+def read_onnx(data: bytes | DataFile, file: str, path: Path | None) -> Module:
     try:
         onnx = extra("onnx", "reading an ONNX model")
-        outline, weights = onnx_weights.set_apart(data) if isinstance(data, MappedFile) else (data, None)
+        outline, weights = onnx_weights.set_apart(data) if isinstance(data, DataFile) else (data, None)
         return from_model(onnx.load_model_from_string(outline), file, path, weights)
     except Error as error:
         raise error.at(Location(file)) from None
     except (EOFError, import_module("google.protobuf.message").DecodeError):
         raise Error(f"this ONNX model is corrupt, or is cut short at {len(data):,} bytes", Location(file)) from None
     except OSError as error:
-        raise Error(f"cannot put its weights in a temporary file: {error.strerror}", Location(file)) from None
+        raise no_temporary_file(error).at(Location(file)) from None
 
 
 def from_model(
     model: Any, file: str = "<model>", path: Path | None = None, weights: memoryview | None = None
 ) -> Module:
     """`path` is where external data is looked for, apart from the `weights` that were taken out of the model."""
-    from tensorglass.foreign.onnx.reading import read_model
-    from tensorglass.foreign.onnx.tensors import Tensors
+    with NO_FORK:
+        from tensorglass.foreign.onnx.reading import read_model
+        from tensorglass.foreign.onnx.tensors import Tensors
 
     try:
         if not (model.HasField("graph") and model.opset_import):
             raise Error(f"this ONNX model has no {'opset' if model.HasField('graph') else 'graph'}; is it cut short?")
         _verify_text(model)
-        return read_model(model, file, Tensors(path, {onnx_weights.LOCATION: weights} if weights else {}))
+        tensors = Tensors(path, {onnx_weights.LOCATION: weights} if weights else {})
+        return read_model(model, file, tensors)
     except Error as error:
         raise error.at(Location(file)) from None
 
@@ -54,7 +57,7 @@ def _verify_text(model: Any) -> None:
         is_tensor = message.DESCRIPTOR.name == "TensorProto"
         for field, value in _fields(message, "name", "external_data") if is_tensor else message.ListFields():
             if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
-                items = value if field.is_repeated else [value]
+                items = [value] if isinstance(value, str | bytes) or hasattr(value, "DESCRIPTOR") else value
                 if field.type == field.TYPE_MESSAGE:
                     messages += items
                 elif any(isinstance(item, bytes) for item in items):

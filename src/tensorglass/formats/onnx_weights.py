@@ -1,37 +1,36 @@
 """Taking the weights out of a large ONNX file before protobuf parses it, which would copy them twice.
 
-They go to a temporary file, and are then mapped as external data is. So they take no memory once they are
+They go to a temporary file, which is then mapped. So they take no memory once they are
 packed, and the model's own file may change without changing the module.
 """
 
-import mmap
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from tempfile import TemporaryFile
 from typing import IO
 
-from tensorglass.ir.mapping import MappedFile
+from tensorglass.ir.weights import DataFile, append_aligned
+from tensorglass.system.memory import map_private_file
 
 LOCATION = "(the model itself)"
 _PATH = (7, 5, 9)
 """The numbers of the fields that lead to weights: `graph`, `initializer` and `raw_data`."""
-_FEWEST_BYTES, _ALIGNMENT, _PIECE = 4096, 64, 1 << 23
+_FEWEST_BYTES = 4096
 
 
-def set_apart(data: MappedFile) -> tuple[bytes, memoryview]:
+def set_apart(data: DataFile) -> tuple[bytes, memoryview]:
     """The model, with external data at `LOCATION` in place of its weights, and that data."""
     with TemporaryFile() as file:
         model = _message(data, 0, len(data), _PATH, file)
         file.write(b"\0")  # an empty file cannot be mapped
-        file.flush()
-        return model, memoryview(MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return model, memoryview(map_private_file(file))
 
 
-def _message(data: MappedFile, start: int, end: int, path: Sequence[int], file: IO[bytes]) -> bytes:
+def _message(data: DataFile, start: int, end: int, path: Sequence[int], file: IO[bytes]) -> bytes:
     parts = []
     for tag, opening, inside, closing in _fields(data, start, end):
         if tag != path[0] << 3 | 2 or closing - inside < _FEWEST_BYTES:
-            parts.append(data[opening:closing])
+            parts.append(data.read(opening, closing))
         elif path[1:]:
             inner = _message(data, inside, closing, path[1:], file)
             parts += [_varint(tag), _varint(len(inner)), inner]
@@ -40,19 +39,16 @@ def _message(data: MappedFile, start: int, end: int, path: Sequence[int], file: 
     return b"".join(parts)
 
 
-def _moved(data: MappedFile, start: int, end: int, file: IO[bytes]) -> bytes:
+def _moved(data: DataFile, start: int, end: int, file: IO[bytes]) -> bytes:
     """The fields of a tensor that say where its data has gone."""
-    file.write(bytes(-file.tell() % _ALIGNMENT))
-    entries = {"location": LOCATION, "offset": file.tell(), "length": end - start}
-    for at in range(start, end, _PIECE):
-        file.write(memoryview(data)[at : min(at + _PIECE, end)])
-        data.madvise(mmap.MADV_DONTNEED)
+    offset = append_aligned(file, data.pieces(start, end))
+    entries = {"location": LOCATION, "offset": offset, "length": end - start}
     tensor = import_module("onnx").TensorProto
     external = [{"key": key, "value": str(value)} for key, value in entries.items()]
     return bytes(tensor(data_location=tensor.EXTERNAL, external_data=external).SerializeToString())
 
 
-def _fields(data: MappedFile, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(data: DataFile, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """The tag of each, and where it begins, where its content does, and where it ends."""
     while (opening := at) < end:
         tag, inside = _number_at(data, at)
@@ -66,10 +62,10 @@ def _fields(data: MappedFile, at: int, end: int) -> Iterator[tuple[int, int, int
         yield tag, opening, inside, at
 
 
-def _number_at(data: MappedFile, at: int) -> tuple[int, int]:
+def _number_at(data: DataFile, at: int) -> tuple[int, int]:
     """Seven bits in each byte, the lowest first. Also returns where it ends."""
     number = 0
-    for count, byte in enumerate(data[at : at + 10]):
+    for count, byte in enumerate(data.read(at, at + 10)):
         number |= (byte & 127) << 7 * count
         if byte < 128:
             return number, at + count + 1

@@ -1,10 +1,10 @@
 """StableHLO text, which JAX turns into HLO for us."""
 
 import re
-from importlib import import_module
 
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
+from tensorglass.system.forking import import_lazily
 
 LOOKS_LIKE = re.compile(
     r'(?:\s|//[^\n]*+)*+(?:#\w+\s*=\s*(?:loc|#)|"?(?:builtin\.)?module\b\s*(?:@|attributes|"|\{\s*(?:func|sdy))|func\.func\b)'
@@ -13,7 +13,7 @@ LOOKS_LIKE = re.compile(
 
 def to_hlo(text: str, file: str) -> str:
     try:
-        bridge = import_module("jaxlib._jax").mlir
+        bridge = import_lazily("jaxlib._jax").mlir
     except ImportError:
         raise Error("this is StableHLO, which needs JAX: pip install 'tensorglass[jax]'", Location(file)) from None
     try:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorglass.ir.weights import ARRAY
+
 _SAMPLE = 256
 
 
@@ -92,7 +94,7 @@ def frozen(value: Any) -> Hashable:
         return tuple(map(frozen, value))
     if isinstance(value, dict):
         return frozenset((key, frozen(part)) for key, part in value.items())
-    if isinstance(value, np.ndarray):
-        return (value.dtype, value.shape, value.tobytes()) if value.size <= _SAMPLE else _Bits(value)
+    if isinstance(value, ARRAY):
+        return (value.dtype, value.shape, value.tobytes()) if value.size <= _SAMPLE else _Bits(np.asarray(value))
     key: Hashable = value.hex() if isinstance(value, float) else value
     return key

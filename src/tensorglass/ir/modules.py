@@ -7,11 +7,15 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
+import numpy as np
+
+from tensorglass.ir.attributes import map_parts, parts_of
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.nodes import Function, Names, Node
 from tensorglass.ir.types import DataType, Type, TypeDefinition
+from tensorglass.ir.weights import StoredArray, read_together
 
 _MOST_INSTANCES = 12
 
@@ -128,6 +132,26 @@ class Module:
         kernels = {name: kernel for name, kernel in self.kernels.items() if name in used}
         return replace(self, functions=functions, kernels=kernels)
 
+    def with_weights_read(self) -> Module:
+        """The same module with a private copy of each weight that still lies in a user's file."""
+        nodes = (node for function in self.functions.values() for node in function.nodes)
+        stored = [array for node in nodes for array in _stored_arrays(node)]
+        if not stored:
+            return self
+        read_together(stored)
+
+        def with_arrays(node: Node) -> Node:
+            if not _stored_arrays(node):
+                return node
+            attributes = map_parts(node.attributes, lambda x: np.asarray(x) if isinstance(x, StoredArray) else x)
+            return replace(node, attributes=attributes)
+
+        return self.map_functions(lambda function: function.mapped(with_arrays))
+
     def fresh_names(self) -> Names:
         """For new functions and kernels."""
         return Names().take([*self.functions, *self.kernels])
+
+
+def _stored_arrays(node: Node) -> list[StoredArray]:
+    return [part for part in parts_of(node.attributes) if isinstance(part, StoredArray)]

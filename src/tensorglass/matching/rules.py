@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+import cloudpickle
+
 from tensorglass.ir.errors import Error, Refusal
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
@@ -39,8 +41,6 @@ class Rule:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It holds closures, which the standard pickler cannot write."""
-        import cloudpickle
-
         return _unpickled, (cloudpickle.dumps((self.name, self.pattern, self.label, self.build, self.location)),)
 
     def apply(self, node: Node, module: Module, users: Users) -> Node | Refusal:

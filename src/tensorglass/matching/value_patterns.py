@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Polynomial
+from tensorglass.ir.weights import StoredArray
 from tensorglass.matching.faults import brief, shown
 from tensorglass.matching.lists import Listed, items_text, many
 from tensorglass.matching.patterns import MISSING, Part, Pattern, Test, all_of
@@ -128,6 +129,8 @@ def constant_data(node: Node) -> Array | None:
     while node.op in ("broadcast", "reshape") and node.operands:
         node = node.operands[0]
     data = node.attributes.get("value") if node.op in ("constant", "literal") else None
+    if isinstance(data, StoredArray):
+        return cast(Array, data)  # unread, since most callers first ask for its size
     return np.asarray(data) if isinstance(data, np.ndarray | int | float) else None
 
 
@@ -139,7 +142,7 @@ def is_everywhere(data: Array, number: float) -> bool:
     """A fraction is rounded to a float dtype, but never to 0 or infinity. The two zeros differ."""
     if not data.size or data.dtype not in dtypes.FROM_NUMPY:
         return False
-    kind, values = dtypes.FROM_NUMPY[data.dtype].kind, computable(data).reshape(-1)
+    kind, values = dtypes.FROM_NUMPY[data.dtype].kind, computable(np.asarray(data)).reshape(-1)
     if kind in Kind.BITS:
         return bool(values[0].item() == number and (values == values[0]).all())
     if isinstance(number, int) and number.bit_length() > 1023:

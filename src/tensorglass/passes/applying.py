@@ -29,7 +29,7 @@ def rewrite(
 
     Unsafe rules run only with `fast_math`. With `once`, what the rules build is not rewritten again.
     """
-    module = typed(module)
+    module = typed(module).with_weights_read()
     if rules is None:
         check(module)  # our own rules count on it
     allowed = permitted(GENERAL_RULES if rules is None else rules, fast_math)

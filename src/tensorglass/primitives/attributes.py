@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-import numpy as np
-
 from tensorglass.ir.attributes import Elided, Reference, parts_of
 from tensorglass.ir.sizes import Polynomial
+from tensorglass.ir.weights import ARRAY
 
 WINDOW_FIELDS = ("size", "stride", "pad", "lhs_dilate", "rhs_dilate", "rhs_reversal")
 
@@ -65,7 +64,7 @@ class Form(Enum):
                 return isinstance(value, tuple) and all(map(_is_key_entry, value))
             case Form.WINDOW:
                 return isinstance(value, dict) and all(map(_is_window_field, value.items()))
-        return all(isinstance(part, np.ndarray | Elided) for part in parts_of(value))
+        return all(isinstance(part, ARRAY | Elided) for part in parts_of(value))
 
 
 def _is_list(value: Any, *classes: type) -> bool:

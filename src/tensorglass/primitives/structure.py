@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tensorglass.ir import dtypes
 from tensorglass.ir.attributes import Elided, parts_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function
 from tensorglass.ir.types import TensorType, TupleType, Type
+from tensorglass.ir.weights import ARRAY
 from tensorglass.primitives.attributes import FUNCTION, HINT, INTEGER, Attribute, Form
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.site import Evaluation, Jump, Site, one_or_tuple
@@ -34,7 +33,7 @@ _structure(
 
 
 def _type_of(value: Any) -> Type:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, ARRAY):
         return TensorType(dtypes.FROM_NUMPY[value.dtype], value.shape)
     return TupleType(tuple(map(_type_of, value)))
 

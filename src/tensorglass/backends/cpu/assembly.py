@@ -1,4 +1,7 @@
-"""A whole program as one LLVM module. Each routine in it takes a frame, and carries out one plan."""
+"""A whole program as one LLVM module.
+
+Each routine in it takes a frame, carries out one plan, and returns whether a signal interrupted it.
+"""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -27,6 +30,8 @@ from tensorglass.kernels.plans import (
     slots_of,
 )
 
+_INTERRUPTED = "interrupted"
+"""The label of the block that ends a routine early."""
 _LARGEST_INLINED = 64
 _ELEMENTS_PER_POLL = 1 << 18
 """Even reading the clock would slow a small loop down, so a loop counts the elements that it touches."""
@@ -45,6 +50,13 @@ def _touched_by(action: Action) -> Sequence[Slot]:
         extents = (estimate(x.extent) for x in statements_in(action.kernel.body) if isinstance(x, For))
         return () if not symbols_of(action.kernel) and prod(extents) <= _LARGEST_INLINED else action.slots
     return slots_of(action)
+
+
+def _stop_if(writer: Writer, call: str) -> None:
+    """Make a call that says whether a signal has interrupted the routine, and leave the routine if so."""
+    is_interrupted, onward = writer.fresh("i1", 0, call), writer.name("onward")
+    writer.do(f"br {is_interrupted}, label %{_INTERRUPTED}, label %{onward}")
+    writer.begin(onward)
 
 
 class HostAssembly(Assembly[KernelCode]):
@@ -72,16 +84,18 @@ class HostAssembly(Assembly[KernelCode]):
         )
         number, table = self.launch_number(action), ", ".join(f"i32 {word}" for word in words)
         self.definitions.append(f"@arguments.{number} = private constant [{len(words)} x i32] [{table}]")
-        timed = f"call void @launch(ptr @{function}, {FRAME}, ptr @arguments.{number}, i64 {number})"
+        # A loop polls by itself, once it has done enough work.
+        launcher = "launch" if is_in_loop else "launch_and_poll"
+        launch = f"call i1 @{launcher}(ptr @{function}, {FRAME}, ptr @arguments.{number}, i64 {number})"
         if not (is_in_loop and all(estimate(slot.type.size) <= _LARGEST_INLINED for slot in _written_by(action))):
-            writer.do(timed)
+            _stop_if(writer, launch)
             return
         # Beside so little work, the call would take most of the time.
         profile = read_word(writer, Word.PROFILE, "i64")
         with writer.when(writer.binary("icmp eq", profile, 0)):
-            writer.do(f"call void @{function}({FRAME}, ptr @arguments.{number}) alwaysinline")
+            _stop_if(writer, f"call i1 @{function}({FRAME}, ptr @arguments.{number}) alwaysinline")
         with writer.when(writer.binary("icmp ne", profile, 0)):
-            writer.do(timed)
+            _stop_if(writer, launch)
 
     def _copy(self, length: Size) -> str:
         if length not in self._copies:
@@ -90,7 +104,7 @@ class HostAssembly(Assembly[KernelCode]):
             source, target = argument(writer, 0), argument(writer, 1)
             count = read_sizes(writer, self.symbols).value(length)
             writer.do(f"call void @llvm.memcpy({target}, {source}, {count}, i1 false)")
-            self.definitions.append(writer.function(f"internal void @{name}({LAUNCH_PARAMETERS})"))
+            self.definitions.append(writer.function(f"internal i1 @{name}({LAUNCH_PARAMETERS})", result="i1 false"))
         return self._copies[length]
 
 
@@ -104,8 +118,11 @@ class _Routine:
             self._writer.allocate("touched", "i64", 1),
         )
         self._writer.do(f"store i64 0, {self._touched}")
+        self._writer.do(f"store i64 0, {self._writer.offset(FRAME, 'i64', Word.LAST_POLL.value)}")
         self._actions(numbered.plan.actions)
-        self.text = self._writer.function(f"void @{numbered.name}({FRAME})")
+        self._writer.do("ret i8 0")
+        self._writer.begin(_INTERRUPTED)
+        self.text = self._writer.function(f"i8 @{numbered.name}({FRAME})", result="i8 1")
 
     def _actions(self, actions: Sequence[Action]) -> None:
         for action in actions:
@@ -131,8 +148,7 @@ class _Routine:
         self._actions(action.test)
         holds = writer.binary("icmp ne", self._scalar(action.condition, "i8"), 0)
         fault = writer.fresh("i64", 0, f"load i64, {writer.offset(FRAME, 'i64', Word.FAULT.value)}")
-        with writer.when(writer.binary("icmp ne", fault, 0)):
-            self._return()
+        writer.return_if(writer.binary("icmp ne", fault, 0), "i8 0")
         with writer.when(holds):
             self._actions(action.body)
             self._poll_now_and_then(action)
@@ -146,10 +162,10 @@ class _Routine:
         writer.do(f"store {touched}, {self._touched}")
         with writer.when(writer.binary("icmp ugt", touched, _ELEMENTS_PER_POLL)):
             writer.do(f"store i64 0, {self._touched}")
-            writer.do(f"call void @poll({FRAME})")
+            _stop_if(writer, f"call i1 @poll({FRAME})")
 
     def _return(self) -> None:
-        self._writer.do("ret void")
+        self._writer.do("ret i8 0")
         self._writer.begin(self._writer.name("unreachable"))
 
     def _require(self, action: Require) -> None:

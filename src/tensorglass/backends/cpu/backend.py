@@ -9,6 +9,7 @@ from tensorglass.backends.cpu.preparation import HostPreparation
 from tensorglass.backends.cpu.schedules import choose_schedule
 from tensorglass.backends.executables import Executable
 from tensorglass.backends.llvm.targets import Target, host
+from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nests import Algorithm
 from tensorglass.ir.sizes import Atom
@@ -16,6 +17,7 @@ from tensorglass.kernels.schedules import KernelSchedule
 from tensorglass.kernels.steps import Parallelize
 from tensorglass.matching.rewriting import Step
 from tensorglass.passes.packing import pack_weights
+from tensorglass.system import clock
 
 
 class Cpu(Backend):
@@ -34,6 +36,10 @@ class Cpu(Backend):
         self, module: Module, symbols: Sequence[Atom], schedules: Mapping[str, KernelSchedule]
     ) -> HostAssembly:
         return HostAssembly(module, symbols, trusted=schedules)
+
+    def need_machine(self) -> None:
+        if not clock.IS_AVAILABLE:
+            raise Error("native code needs Linux or macOS", None, ['the back end "interpreter" runs anywhere'])
 
     def load(self, executable: Executable) -> HostPreparation:
         return HostPreparation(executable, self.threads)

@@ -25,12 +25,13 @@ class Word(IntEnum):
     FAULT = 6
     """0, or the number of an access that was out of bounds or of a requirement that failed. It ends every loop."""
     LAST_POLL = 7
-    """When Python was last asked about signals."""
-    EXCEPTION, EXCEPTION_VALUE, EXCEPTION_TRACEBACK = 8, 9, 10
-    """What the handler of a signal raised, if `FAULT` is `INTERRUPTED`."""
+    """When Python was last asked about signals, or 0 at the start of a call."""
+    MAIN_THREAD = 8
+    """The address of a word with the identity of Python's main thread, the only one that handles signals."""
+    EXCEPTION, EXCEPTION_VALUE, EXCEPTION_TRACEBACK = 9, 10, 11
+    """What the handler of a signal raised, as `PyErr_Fetch` gives it."""
 
 
-INTERRUPTED = -1
 FRAME = Value("%frame", "ptr")
 
 

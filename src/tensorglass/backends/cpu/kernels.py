@@ -37,6 +37,7 @@ class KernelCode:
         self._write_kernel()
 
     def _write_kernel(self) -> None:
+        """The function that runs the parts in order. It returns whether a signal interrupted it."""
         writer = Writer()
         indices = read_sizes(writer, self.symbols)
         for number, part in enumerate(parts_of(self.kernel.body)):
@@ -45,10 +46,13 @@ class KernelCode:
             if part.loops:
                 count = indices.value(part.count)
                 spread, team = read_word(writer, Word.SPREAD), read_word(writer, Word.TEAM)
-                writer.do(f"call void {spread.text}({team}, ptr @{task}, {LAUNCH_PARAMETERS}, {count})")
+                job = f"ptr @{task}, {LAUNCH_PARAMETERS}, {count}, ptr @poll"
+                is_interrupted = writer.fresh("i1", 0, f"call i1 {spread.text}({team}, {job})")
+                writer.return_if(is_interrupted, "i1 true")
             else:
                 writer.do(f"call void @{task}({LAUNCH_PARAMETERS}, i64 0, i64 0)")
-        self.functions.append(writer.function(f"internal void @{self.name}({LAUNCH_PARAMETERS})", "noinline "))
+        signature = f"internal i1 @{self.name}({LAUNCH_PARAMETERS})"
+        self.functions.append(writer.function(signature, "noinline ", result="i1 false"))
 
     def _write_task(self, name: str, part: Part) -> None:
         """Find the buffers and this task's point of the parallel loops, and run the block there."""

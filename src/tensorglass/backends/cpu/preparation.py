@@ -1,19 +1,17 @@
 """Loading a program into this process."""
 
-import mmap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorglass.backends.cpu.routines import LoadedRoutine, address_of, empty
+from tensorglass.backends.cpu.routines import LoadedRoutine, empty
 from tensorglass.backends.executables import Blueprint, Executable
 from tensorglass.backends.llvm.targets import Library
 from tensorglass.backends.preparation import Preparation, Routine
 from tensorglass.backends.shapes import Sizes
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.values import plainly_laid_out
-
-_HUGE_PAGE = 2 << 20
+from tensorglass.system.memory import on_huge_pages
 
 
 class HostPreparation(Preparation):
@@ -34,12 +32,5 @@ class HostPreparation(Preparation):
 
 def _on_huge_pages(shape: Sequence[int], dtype: np.dtype[np.generic], length: int) -> Array:
     """Weights are read from end to end in every call, and small pages would keep interrupting that."""
-    if length < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return empty(shape, dtype, length)
-    memory = mmap.mmap(-1, length + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    start = -address_of(np.frombuffer(memory, np.uint8)) % _HUGE_PAGE
-    try:
-        memory.madvise(mmap.MADV_HUGEPAGE, start, length - length % _HUGE_PAGE)
-    except OSError:  # a kernel without them
-        return empty(shape, dtype, length)
-    return np.ndarray(shape, dtype, memory, start)
+    memory = on_huge_pages(length)
+    return empty(shape, dtype, length) if memory is None else np.ndarray(shape, dtype, memory)

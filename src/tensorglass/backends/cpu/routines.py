@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.backends.cpu.frames import INTERRUPTED, Word
-from tensorglass.backends.cpu.threads import borrow_team, give_back
+from tensorglass.backends.cpu.frames import Word
+from tensorglass.backends.cpu.threads import MAIN_THREAD, borrow_team, give_back
 from tensorglass.backends.executables import Arena, Blueprint, Executable
 from tensorglass.backends.llvm.targets import Library
 from tensorglass.backends.outputs import output_allocator
@@ -53,6 +53,7 @@ class Workspace:
         self.address, base = ctypes.addressof(frame), address_of(self.memory)
         frame[Word.SHARED], frame[Word.PRIVATE] = base + arena.shared_at, base + arena.private_at
         frame[Word.PRIVATE_BYTES] = arena.private
+        frame[Word.MAIN_THREAD] = ctypes.addressof(MAIN_THREAD)
         for slot, offset in arena.offsets.items():
             frame[first + slot] = base + offset
 
@@ -63,7 +64,7 @@ class LoadedRoutine:
     ) -> None:
         self._routine, self._executable, self._library, self._constants = routine, executable, library, constants
         self._threads = threads
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address(routine.name))  # releases the GIL
+        self._run = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(library.address(routine.name))  # releases the GIL
         self._first = len(Word) + len(executable.symbols)
         self._in_place = [(at, x) for at, x in enumerate(routine.outputs) if isinstance(x, int)]
         self._idle: list[Workspace] = []
@@ -79,19 +80,17 @@ class LoadedRoutine:
         frame[first : first + len(addresses)] = addresses
         frame[_PROFILE] = 0 if profile is None else address_of(profile)
         if not self._routine.is_parallel:
-            self._run(workspace.address)
+            is_interrupted = self._run(workspace.address)
         else:
             team = borrow_team(self._threads)
             frame[_TEAM], frame[_SPREAD] = team.address, team.spread
             try:
-                self._run(workspace.address)
+                is_interrupted = self._run(workspace.address)
             finally:
                 give_back(team)
+        if is_interrupted:
+            _raise_interruption(frame)
         if number := frame[_FAULT]:
-            if number == INTERRUPTED:
-                ctypes.pythonapi.PyErr_Restore(
-                    *map(ctypes.c_void_p, frame[Word.EXCEPTION : len(Word)])
-                )  # which raises it
             fault = self._executable.faults[number - 1]
             raise Error(fault.message, fault.location)
         self._idle.append(workspace)
@@ -112,3 +111,10 @@ class LoadedRoutine:
         for slot, array in self._constants.items():
             workspace.frame[self._first + slot] = address_of(array)
         return workspace
+
+
+def _raise_interruption(frame: ctypes.Array[ctypes.c_int64]) -> None:
+    if not frame[Word.EXCEPTION]:
+        raise Error("a signal handler forked during this call, and its threads stayed with the parent")
+    exception = map(ctypes.c_void_p, frame[Word.EXCEPTION : len(Word)])
+    ctypes.pythonapi.PyErr_Restore(*exception)  # ctypes finds the exception set, and raises it

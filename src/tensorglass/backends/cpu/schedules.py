@@ -22,7 +22,7 @@ _TILES_PER_BLOCK = 16
 def choose_schedule(algorithm: Algorithm, target: Target, threads: int) -> KernelSchedule:
     row = algorithm.row
     schedulers = [Scheduler(Schedule.of(nest, row)) for nest in algorithm.nests]
-    cost = sum(_schedule_nest(scheduler, target, 1 if row else threads) for scheduler in schedulers)
+    cost = sum(_schedule_nest(scheduler, target, None if row else threads) for scheduler in schedulers)
     nests = tuple(scheduler.schedule for scheduler in schedulers)
     if not row:
         return KernelSchedule(algorithm, nests)
@@ -31,7 +31,7 @@ def choose_schedule(algorithm: Algorithm, target: Target, threads: int) -> Kerne
     return KernelSchedule(algorithm, nests, rows.schedule)
 
 
-def _schedule_nest(scheduler: Scheduler, target: Target, threads: int) -> float:
+def _schedule_nest(scheduler: Scheduler, target: Target, threads: int | None) -> float:
     """Returns an estimate of its cost."""
     scheduler.normalise()
     schedule, width = scheduler.schedule, costs.lanes(scheduler.schedule.nest, target)
@@ -40,7 +40,7 @@ def _schedule_nest(scheduler: Scheduler, target: Target, threads: int) -> float:
     axis = min(choices, key=cost_of.__getitem__)
     tile = best_tile(scheduler, target)
     if tile and tile.cost < cost_of[axis]:
-        tiling, cost = tile_product(scheduler, tile, target, threads), tile.cost
+        tiling, cost = tile_product(scheduler, tile, target, threads or 1), tile.cost
     elif schedule.nest.fold:
         tiling, cost = _tile_fold(scheduler, axis, width), cost_of[axis]
     else:

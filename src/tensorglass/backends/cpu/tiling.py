@@ -8,6 +8,8 @@ from tensorglass.kernels.steps import Accumulate, Parallelize, Prefetch, Stage, 
 
 _SMALLEST_TASK = 12_000
 """In instructions. With less, handing a task to another core costs more than it saves."""
+_LARGEST_TASK = 100_000_000
+"""In instructions. Ctrl-C takes effect between tasks, so long work is divided even for one thread."""
 _TASKS_PER_THREAD = 8
 """So that the others can take over from a thread that is held up."""
 
@@ -30,7 +32,8 @@ class Tiling:
     prefetched: str | None = None
     """A load whose next block to fetch during each."""
 
-    def apply(self, scheduler: Scheduler, cost: float, threads: int) -> None:
+    def apply(self, scheduler: Scheduler, cost: float, threads: int | None) -> None:
+        """Take the steps. `threads` is None for a nest inside a kernel's loop over rows, which has the tasks."""
         parallel, outer, blocks = self._share_out(scheduler, cost, threads)
         inside = self.reduced + self.unrolled + self.vector
         scheduler.reorder(parallel + outer + blocks + self.middle + inside)
@@ -44,12 +47,11 @@ class Tiling:
         if self.blocks:
             scheduler.do(Accumulate(inside[0].name))
 
-    def _share_out(self, scheduler: Scheduler, cost: float, threads: int) -> tuple[Axes, Axes, Axes]:
+    def _share_out(self, scheduler: Scheduler, cost: float, threads: int | None) -> tuple[Axes, Axes, Axes]:
         """The parallel loops, and what remains of the outer loops and of the blocks."""
         is_fixed = all(isinstance(axis.extent, int) for axis in scheduler.axes())
-        if threads == 1 or (is_fixed and cost < 2 * _SMALLEST_TASK):
+        if threads is None or (task := _task_size(cost if is_fixed else None, threads)) is None:
             return [], self.outer, self.blocks
-        task = max(_SMALLEST_TASK, cost / (threads * _TASKS_PER_THREAD)) if is_fixed else 4 * _SMALLEST_TASK
         count = next((n for n, axis in enumerate(self.outer) if axis.role is not Role.FREE), len(self.outer))
         free, ordered = self.outer[:count], self.outer[count:]
         if self.blocks and points(free) < 3 * threads and points(free) % threads:
@@ -57,6 +59,17 @@ class Tiling:
             return free + parallel, [], blocks
         parallel, outer = scheduler.cut(free, points(free) * task / cost)
         return parallel, outer + ordered, self.blocks
+
+
+def _task_size(cost: float | None, threads: int) -> float | None:
+    """The instructions in each task of a nest, or None if it is not worth dividing. A symbolic nest has no `cost`."""
+    if cost is None:
+        return 4 * _SMALLEST_TASK
+    if threads == 1:
+        return _LARGEST_TASK if cost > 2 * _LARGEST_TASK else None
+    if cost < 2 * _SMALLEST_TASK:
+        return None
+    return min(max(cost / (threads * _TASKS_PER_THREAD), _SMALLEST_TASK), _LARGEST_TASK)
 
 
 def tasks_wanted(threads: int) -> int:

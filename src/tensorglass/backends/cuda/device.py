@@ -14,6 +14,7 @@ import numpy as np
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.values import Resident, plainly_laid_out
+from tensorglass.system.forking import import_lazily
 
 ALIGNMENT = 16
 """Kernels count on it of every buffer, to load four numbers at once."""
@@ -27,11 +28,10 @@ _FULL_PRECISION = 16
 
 def _cupy() -> Any:
     try:
-        import cupy
+        return import_lazily("cupy")
     except ImportError as error:
         notes = ["install the extra `cuda`, or the build of CuPy for your version of CUDA", str(error).strip()[-300:]]
         raise Error("the back end cuda needs CuPy, which cannot be imported", None, notes) from None
-    return cupy
 
 
 def current() -> int:

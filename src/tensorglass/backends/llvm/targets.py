@@ -7,6 +7,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tensorglass.system.forking import fork_waits_for
+
+# llvmlite takes this lock around each call of LLVM, those of its destructors included.
+fork_waits_for(llvm.ffi.lib._lock)
+
 
 @dataclass(frozen=True)
 class Target:

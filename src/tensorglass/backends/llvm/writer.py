@@ -77,9 +77,9 @@ class Writer:
         self._label = "entry"
         self._computed: dict[str, Value] = {}
 
-    def function(self, signature: str, attributes: str = "") -> str:
+    def function(self, signature: str, attributes: str = "", result: str = "void") -> str:
         body = "\n".join(self._allocations + self._lines)
-        return f"define {signature} nounwind {attributes}{{\nentry:\n{body}\n  ret void\n}}"
+        return f"define {signature} nounwind {attributes}{{\nentry:\n{body}\n  ret {result}\n}}"
 
     def name(self, hint: str = "v") -> str:
         return f"{'_' * hint[:1].isdigit()}{identifier(hint)}.{next(self._numbers)}"
@@ -171,6 +171,11 @@ class Writer:
     def begin(self, label: str) -> None:
         self._lines.append(f"{label}:")
         self._label = label
+
+    def return_if(self, condition: Value, result: str = "void") -> None:
+        with self.when(condition):
+            self.do(f"ret {result}")
+            self.begin(self.name("unreachable"))
 
     @contextmanager
     def scope(self) -> Iterator[None]:

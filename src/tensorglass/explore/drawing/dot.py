@@ -4,13 +4,13 @@ import html
 import os
 import tempfile
 import textwrap
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
 from tensorglass.formats.files import explaining
 from tensorglass.ir.locations import printable
+from tensorglass.system.forking import NO_FORK
 
 INK, FAINT, LINE = "#1f2937", "#6b7280", "#9ca3af"
 INPUT_FILL, OUTPUT_FILL, OP_FILL = "#dcfce7", "#ffe4e6", "#eef2ff"
@@ -19,7 +19,6 @@ PALETTE = ("#fed7aa", "#e9d5ff", "#a5f3fc", "#fbcfe8", "#d9f99d", "#fecaca", "#c
 CELLS = '<table border="0" cellborder="1" cellspacing="0" cellpadding="3" color="#d1d5db">'
 _LONGEST = 56
 _STANDARD_ERROR = 2
-_RENDERING = threading.Lock()
 
 
 class Markup(str):
@@ -86,7 +85,8 @@ class Dot:
 
 def render(dot: str, format: str) -> bytes:
     """As "svg" or "png"."""
-    with explaining("write", tempfile.gettempdir()), _RENDERING, _without_font_warnings():
+    # Graphviz has global state, so neither another thread nor a fork may come in between.
+    with explaining("write", tempfile.gettempdir()), NO_FORK, _without_font_warnings():
         graph = import_module("pygraphviz").AGraph(string=dot)
         if format == "png":
             graph.graph_attr.update(dpi=120, size="130,130")  # in inches, so that a huge drawing is scaled down

@@ -16,6 +16,7 @@ from tensorglass.foreign.onnx.tensors import number_of
 from tensorglass.foreign.traced import Traced
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function
+from tensorglass.ir.weights import ARRAY
 
 
 def has_body(schema: OpSchema) -> bool:
@@ -30,7 +31,7 @@ def expand_body(
     node = helper.make_node(schema.name, names, [f"output{n}" for n in range(outputs)], domain=schema.domain)
     for name, value in attributes.items():
         kind: Any = int(schema.attributes[name].type)  # type: ignore[call-overload]
-        value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        value = numpy_helper.from_array(np.asarray(value)) if isinstance(value, ARRAY) else value
         node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
     types = tuple(_type_proto(x).SerializeToString() for x in inputs)
     results: Sequence[Any] = walk.call(context, _body(schema, node.SerializeToString(), types), inputs, is_hidden=True)

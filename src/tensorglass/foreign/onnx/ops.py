@@ -20,12 +20,13 @@ from tensorglass.ir.attributes import Reference, map_parts
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
+from tensorglass.ir.weights import ARRAY
 
 NEWEST_OPSET = 29
 """That our own definitions were written for. A later version of an op is run only if it has a function body."""
 _OURS = ("metadata", "outputs", "captures", "opset", "stream")
 _KINDS: dict[int, Any] = {AttributeProto.INT: int, AttributeProto.FLOAT: float | int, AttributeProto.STRING: str}
-_KINDS |= {AttributeProto.GRAPH: Reference, AttributeProto.TENSOR: np.ndarray}
+_KINDS |= {AttributeProto.GRAPH: Reference, AttributeProto.TENSOR: ARRAY}
 _KINDS_OF_ITEMS = {AttributeProto.INTS: int, AttributeProto.FLOATS: float | int, AttributeProto.STRINGS: str}
 
 for _family in pkgutil.iter_modules(onnx.__path__):

@@ -25,11 +25,13 @@ from tensorglass.foreign.onnx.tensors import STRING, Tensors
 from tensorglass.foreign.walk import DEFINITION
 from tensorglass.ir import dtypes
 from tensorglass.ir.attributes import Enclosed
+from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node, parameter
 from tensorglass.ir.types import UNKNOWN, TensorType, TupleType, Type
+from tensorglass.ir.weights import ARRAY, StoredArray
 
 _PLAIN_CONSTANTS = {
     "value_float": np.float32,
@@ -160,7 +162,7 @@ class _Body:
         return Enclosed(name, self.function(name, self.add("tuple", *map(self.value, outputs))))
 
     def _constant(self, name: str, value: Any) -> Node:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, ARRAY):
             return self.add("constant", type=_type_of(value), name=name, value=value)
         return self.add("onnx.Constant", type=TensorType(STRING), name=name, value_strings=value)
 
@@ -249,7 +251,7 @@ class _Body:
         return body.enclosed(name, [output.name for output in graph.output])
 
 
-def _type_of(data: np.ndarray[Any, Any]) -> TensorType:
+def _type_of(data: Array | StoredArray) -> TensorType:
     return TensorType(dtypes.FROM_NUMPY[data.dtype], data.shape)
 
 

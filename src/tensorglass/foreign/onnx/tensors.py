@@ -1,9 +1,9 @@
 """ONNX's element types and tensors as ours."""
 
 import math
-import mmap
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,12 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType
 from tensorglass.ir.errors import Error
-from tensorglass.ir.mapping import MappedFile
+from tensorglass.ir.weights import DataFile, StoredArray
 
 STRING = dtypes.DTYPES["opaque"]
 """Strings can be described, but not run."""
+_LARGEST_READ_AT_ONCE = 4096
+"""In bytes. Shapes, axes and scalars are smaller, and inference needs those."""
 
 
 def dtype_of(number: int) -> DType:
@@ -32,12 +34,14 @@ def number_of(dtype: DType) -> int:
 
 
 class Tensors:
-    """Reads the tensors of one model. External data is mapped into memory, not copied."""
+    """Reads the tensors of one model. Large ones in external data stay in their files until they are needed."""
 
     def __init__(self, model: Path | None = None, mapped: Mapping[str, memoryview] | None = None) -> None:
-        self._model, self._mapped = model, dict(mapped or {})
+        """`mapped` has external data that is already in memory, by its location."""
+        self._model = model
+        self._sources: dict[str, DataFile | memoryview] = dict(mapped or {})
 
-    def array(self, tensor: TensorProto | SparseTensorProto) -> Array:
+    def array(self, tensor: TensorProto | SparseTensorProto) -> Array | StoredArray:
         if isinstance(tensor, SparseTensorProto):
             return self._dense(tensor)
         dtype = dtype_of(tensor.data_type)
@@ -48,11 +52,12 @@ class Tensors:
                 raise ValueError("a size is negative")
         except (ValueError, TypeError, OverflowError, MemoryError) as error:
             raise Error(f"the data of {tensor.name or 'a tensor'} is not {dtype}{list(tensor.dims)}: {error}") from None
-        array.flags.writeable = False
+        if isinstance(array, np.ndarray):
+            array.flags.writeable = False
         return array
 
     def _dense(self, tensor: SparseTensorProto) -> Array:
-        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        values, indices = np.asarray(self.array(tensor.values)), np.asarray(self.array(tensor.indices))
         try:
             dense = np.zeros(tensor.dims, values.dtype)
             dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
@@ -60,25 +65,27 @@ class Tensors:
             raise Error(f"the sparse tensor {tensor.values.name} is not valid: {error}") from None
         return dense
 
-    def _external(self, tensor: TensorProto, dtype: DType) -> Array:
+    def _external(self, tensor: TensorProto, dtype: DType) -> Array | StoredArray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location, start, count = entries.get("location", ""), int(entries.get("offset") or 0), math.prod(tensor.dims)
+        location, shape = entries.get("location", ""), tuple(tensor.dims)
         is_packed = dtype.bits < 8 and dtype is not dtypes.pred
-        length = -(-count * dtype.bits // 8) if is_packed else count * dtype.bytes
-        if int(entries.get("length") or length) != length or min(start, length) < 0:
+        length = -(-math.prod(shape) * dtype.bits // 8) if is_packed else math.prod(shape) * dtype.bytes
+        start = int(entries.get("offset") or 0)
+        stated_length = int(entries.get("length") or 0) or length  # some writers say 0 for "all that it takes"
+        if stated_length != length or min(start, *shape, 0) < 0:
             raise ValueError(f"it takes {length:,} bytes, but has {entries.get('length')} from {start}")
-        if location not in self._mapped:
-            self._mapped[location] = self._map(location)
-        data = self._mapped[location][start : start + length]
-        if len(data) < length:
+        if location not in self._sources:
+            self._sources[location] = self._open(location)
+        source, end = self._sources[location], start + length
+        if len(source) < end:
             raise Error(f"the external data {location} ends before the data of {tensor.name} does")
-        if is_packed:
-            return numpy_helper.to_array(
-                TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data))
-            )
-        return np.frombuffer(data, dtype.numpy).reshape(tensor.dims)
+        unpack = partial(_unpacked, tensor.data_type, shape) if is_packed else None
+        if isinstance(source, DataFile) and length > _LARGEST_READ_AT_ONCE:
+            return StoredArray(source, (start, end), dtype.numpy, shape, unpack)
+        data = source.read(start, end) if isinstance(source, DataFile) else source[start:end]
+        return unpack(bytes(data)) if unpack else np.frombuffer(data, dtype.numpy).reshape(shape)
 
-    def _map(self, location: str) -> memoryview:
+    def _open(self, location: str) -> DataFile:
         if not self._model:
             raise Error(f"its weights are in {location}, so it must be loaded from the path of its file")
         path = self._model.parent / location
@@ -90,7 +97,11 @@ class Tensors:
         if not path.is_file():
             raise Error(f"the external data {location} is missing from the model's folder")
         try:
-            with path.open("rb") as file:
-                return memoryview(MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
+            return DataFile(path)
         except OSError as error:
             raise Error(f"cannot read the external data {location}: {error.strerror}") from None
+
+
+def _unpacked(element_type: int, shape: tuple[int, ...], data: bytes) -> Array:
+    """An array with a byte for each element, from data that has several elements in each byte."""
+    return numpy_helper.to_array(TensorProto(data_type=element_type, dims=shape, raw_data=data))

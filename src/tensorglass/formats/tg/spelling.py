@@ -16,6 +16,7 @@ from tensorglass.ir.locations import printable
 from tensorglass.ir.loops import Buffer
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, BufferType, DataType, FunctionType, TensorType, TupleType, Type, TypeVariable
+from tensorglass.ir.weights import StoredArray
 
 Annotate = Callable[[Node], str | None]
 
@@ -52,7 +53,7 @@ def type_text(type: Type) -> str:
     return "?"
 
 
-def value_text(value: Any, literal: Callable[[Array], str] = lambda array: "...") -> str:
+def value_text(value: Any, literal: Callable[[Any], str] = lambda array: "...") -> str:
     match value:
         case bool():
             return str(value).lower()
@@ -66,18 +67,18 @@ def value_text(value: Any, literal: Callable[[Array], str] = lambda array: "..."
             return f"[{', '.join(value_text(item, literal) for item in value)}]"
         case dict():
             return "{" + ", ".join(attribute_texts(value, literal)) + "}"
-        case np.ndarray():
-            data = literals.to_text(value, "[", "]") if _is_small(value) else literal(value)
+        case np.ndarray() | StoredArray():
+            data = literals.to_text(np.asarray(value), "[", "]") if _is_small(value) else literal(value)
             return f"constant({type_text(TensorType(FROM_NUMPY[value.dtype], value.shape))}, {data})"
     return str(value)
 
 
-def attribute_texts(attributes: dict[str, Any], literal: Callable[[Array], str] = lambda array: "...") -> list[str]:
+def attribute_texts(attributes: dict[str, Any], literal: Callable[[Any], str] = lambda array: "...") -> list[str]:
     """`literal` writes the data of a large tensor."""
     return [f"{name_text(key)}={value_text(value, literal)}" for key, value in attributes.items()]
 
 
-def _is_small(value: Array) -> bool:
+def _is_small(value: Array | StoredArray) -> bool:
     return math.prod(max(extent, 1) for extent in value.shape) <= syntax.LARGEST_INLINE_CONSTANT
 
 

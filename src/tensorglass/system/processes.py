@@ -8,7 +8,10 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+CAN_ISOLATE = hasattr(os, "fork")
 
 
 class Death(NamedTuple):
@@ -34,6 +37,12 @@ def isolated(work: Callable[[], Any], seconds: float) -> Any:
     if data:
         return pickle.loads(data)
     return Death("does not end" if data is None else death_by(-status) if status < 0 else "exits")
+
+
+def kill_group(leader: int) -> None:
+    """Kill a process that leads a session of its own, along with whatever it has started."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def death_by(number: int) -> str:

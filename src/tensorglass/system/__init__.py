@@ -1,0 +1,1 @@
+"""Every call that differs between operating systems. The rest of tensorglass uses only what all of them have."""

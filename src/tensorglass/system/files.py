@@ -1,0 +1,22 @@
+"""Reading a file from several threads and processes at once, and asking who may write to a folder."""
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from tensorglass.system.forking import NO_FORK
+
+
+def read_at(file: BinaryIO, offset: int, length: int) -> bytes:
+    """Read without using the file's position, which threads and forked children share."""
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), length, offset)
+    with NO_FORK:
+        file.seek(offset)
+        return file.read(length)
+
+
+def is_private(folder: Path) -> bool:
+    """Whether a folder is this user's and closed to all others. Without POSIX permissions, that cannot be told."""
+    status = folder.stat()
+    return hasattr(os, "geteuid") and status.st_uid == os.geteuid() and not status.st_mode & 0o077

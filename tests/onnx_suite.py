@@ -15,12 +15,18 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
+from onnx_support import by_runtime
 
 import tensorglass as tg
 from tensorglass import onnx_backend
 
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 OUTCOMES = ("passed", "refused", "random", "disputed", "wrong", "crashed")
+DISPUTED = {"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+"""Cases whose data ONNX Runtime and PyTorch contradict. They must give what ONNX Runtime does.
+
+The data counts what the last window of an `AveragePool` overhangs as if it were padding.
+"""
 
 
 @cache
@@ -52,8 +58,19 @@ def _reference_passes(case):
     return True
 
 
+def _agrees_with_runtime(case):
+    program = onnx_backend.prepare(case.model)
+    try:
+        for inputs, _ in case.data_sets:
+            expected = by_runtime(case.model, *_arrays(inputs))
+            Runner.assert_similar_outputs(expected, program.run(_arrays(inputs)), rtol=case.rtol, atol=case.atol)
+    except AssertionError:
+        return False
+    return True
+
+
 def outcome(name):
-    """One of `OUTCOMES`, and the reason. A disputed case is one that `onnx.reference` fails too."""
+    """One of `OUTCOMES`, and the reason. A disputed case is in `DISPUTED`, or `onnx.reference` fails it too."""
     case = cases()[name]
     try:
         _compare(case, onnx_backend.prepare(case.model).run)
@@ -63,11 +80,12 @@ def outcome(name):
         if any(node.op_type in RANDOM_OPS for node in case.model.graph.node):
             return "random", "it runs, but its numbers are not those of the test data"
         if "onnx/backend" in traceback.format_exc():
-            return "wrong" if _reference_passes(case) else "disputed", " ".join(str(error).split())
+            is_disputed = _agrees_with_runtime(case) if name in DISPUTED else not _reference_passes(case)
+            return "disputed" if is_disputed else "wrong", " ".join(str(error).split())
         return "crashed", traceback.format_exc()
     except Exception:
         return "crashed", traceback.format_exc()
-    return "passed", ""
+    return ("wrong", "it gives the disputed data") if name in DISPUTED else ("passed", "")
 
 
 def op_of(name):
@@ -87,8 +105,9 @@ def table(results):
         f"`make onnx` runs the node tests of onnx {onnx.__version__} on native code, at their own tolerances,",
         "and writes this page.",
         "A case counts under the op that it is about, also when it holds that op's function body instead.",
+        "A case is disputed if `onnx.reference` fails it too, or if ONNX Runtime and PyTorch agree against its data.",
         "",
-        "| Cases | Passed | Refused by name | Random ops | Also failed by `onnx.reference` | Wrong | Crashed |",
+        "| Cases | Passed | Refused by name | Random ops | Disputed | Wrong | Crashed |",
         "|---|---|---|---|---|---|---|",
         f"| {len(results):,} | {' | '.join(f'{totals[kind]:,}' for kind in OUTCOMES)} |",
         "",
@@ -107,7 +126,7 @@ def table(results):
         ):
             reason = reasons.most_common(1)[0][0].replace("|", "/")
             lines.append(f"| {op} | {len(xs) - reasons.total()} of {len(xs)} | {reason} |")
-    for kind, title in ("random", "Random ops"), ("disputed", "Cases that `onnx.reference` also fails"):
+    for kind, title in ("random", "Random ops"), ("disputed", "Disputed cases"):
         if names := [f"`{name}`" for name, result in results.items() if result[0] == kind]:
             lines += ["", f"## {title}", "", ", ".join(names) + "."]
     return "\n".join(lines) + "\n"

@@ -55,6 +55,22 @@ def test_pooling_of_any_size(node, rank, outputs, opset):
     assert_agrees(model(graph, opset), *((x.round(),) for x in images(rank)))
 
 
+@pytest.mark.parametrize("opset", [10, 19, 22])
+def test_an_average_never_counts_what_its_last_window_overhangs(opset):
+    rounding_up = "ceil_mode=1, count_include_pad=1"
+    padded = f"AveragePool<kernel_shape=[3], strides=[2], pads=[1, 1], {rounding_up}>"
+    actual = run(f"(float[1, 1, 4] x) => (y) {{ y = {padded}(x) }}", np.ones((1, 1, 4), np.float32), opset=opset)
+    np.testing.assert_allclose(actual, [[[2 / 3, 1, 0.5]]], rtol=1e-6)
+    plain = f"AveragePool<kernel_shape=[2, 2], strides=[2, 2], {rounding_up}>"
+    actual = run(f"(float[1, 1, 3, 3] x) => (y) {{ y = {plain}(x) }}", np.ones((1, 1, 3, 3), np.float32), opset=opset)
+    assert actual.tolist() == [[[[1, 1], [1, 1]]]]
+
+
+def test_the_average_of_padding_alone_is_zero():
+    graph = "(float[1, 1, 1] x) => (y) { y = AveragePool<kernel_shape=[2], dilations=[2], pads=[1, 1]>(x) }"
+    assert_agrees(model(graph), (floats(1, 1, 1),))
+
+
 def test_padding_is_never_the_greatest():
     graph = "(uint8[1, 1, 3] x) => (y, i) { y, i = MaxPool<kernel_shape=[2], pads=[1, 1]>(x) }"
     assert run(graph, np.zeros((1, 1, 3), np.uint8))[1].tolist() == [[[0, 0, 1, 2]]]

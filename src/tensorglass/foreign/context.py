@@ -53,6 +53,8 @@ class Context:
         """For each primitive of a finished expansion, the foreign node."""
         self.expansions: dict[Node, list[Node]] = {}
         """The reverse, for the latest expansion of each. The body of a loop is expanded several times."""
+        self.unrounded: set[Node] = set(earlier.unrounded) if earlier else set()
+        """Each `convert` to f16 that the next foreign op looks through, so that the value stays in f32."""
         given = (symbol for node in module.entry.parameters for symbol in symbols_in(node.type))
         self.symbols: list[Atom] = list(earlier.symbols if earlier else dict.fromkeys(given))
         self.answers: list[Array] = []

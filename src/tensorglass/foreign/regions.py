@@ -171,7 +171,11 @@ class Overview:
         """What each foreign node became, apart from what follows from constants and sizes alone."""
         is_static, expansions = self._context.known.is_static, self._context.expansions
         known = {node: made for node, made in expansions.items() if not any(map(walk.is_taken_at_its_word, made))}
-        return {node: [x for x in made if x.operands and not is_static(x)] for node, made in known.items()}
+
+        def is_computed(node: Node) -> bool:
+            return bool(node.operands) and not is_static(node) and node not in self._context.unrounded
+
+        return {node: list(filter(is_computed, made)) for node, made in known.items()}
 
     def expanded(self) -> Module:
         """For looking at. Only regions are run, since a call may differ from what is assumed here."""

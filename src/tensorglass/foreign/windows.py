@@ -128,7 +128,8 @@ def average_pool(x: Traced, window: Window, rounds_up: bool = False, counts_padd
         return (totals / sizes.product(window.shape)).to(x.dtype)
     extents = [extent + sizes.total(pads) for extent, pads in zip(spatial(x), counted, strict=True)]
     counts = pool(x.context.full([1, 1, *extents], 1, totals.dtype), "add", replace(window, pads=rest))
-    return (totals / counts).to(x.dtype)
+    # A dilated window may have nothing but padding in it. Its average is 0, as in ONNX Runtime.
+    return (totals / counts.maximum(1)).to(x.dtype)
 
 
 def labelled_max_pool(x: Traced, labels: Traced, window: Window) -> tuple[Traced, Traced]:

@@ -6,9 +6,11 @@ from typing import Any
 
 from tensorglass.foreign.context import Context, Unsteady
 from tensorglass.foreign.control import State, branch, loop, probe, repeat
-from tensorglass.foreign.indexing import part_at, with_part_at
+from tensorglass.foreign.indexing import need_shape, part_at, with_part_at
+from tensorglass.foreign.onnx.movement import sequence_lengths
 from tensorglass.foreign.onnx.registry import op
 from tensorglass.foreign.traced import Traced, stack
+from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
 
@@ -127,6 +129,52 @@ def _scan(
     outputs = results[len(initial) :]
     each = zip(outputs, _or_zeros(scan_output_axes, outputs), _or_zeros(scan_output_directions, outputs), strict=True)
     return [*results[: len(initial)], *(_turned(x, direction).move(0, axis) for x, axis, direction in each)]
+
+
+@op("Scan", since=8)
+def _batched_scan(
+    lengths: Traced | None, *inputs: Traced, body: Subgraph, num_scan_inputs: int, directions: Sequence[int] = ()
+) -> State:
+    """The first version, in which every tensor has a batch axis, and each sample has a length of its own."""
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise Error(f"it cannot scan {num_scan_inputs} of them")
+    initial, scanned, context = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:], inputs[0].context
+    if scanned[0].rank < 2:
+        raise Error("the inputs that it scans need axes for the batch and the sequence")
+    batch, longest = scanned[0].shape[:2]
+    initial = tuple(need_shape(x, [batch, *x.shape[1:]], "each initial state") for x in initial)
+    scanned = tuple(need_shape(x, [batch, longest, *x.shape[2:]], "each input that it scans") for x in scanned)
+    limits = (
+        context.full([batch], longest, dtypes.s64) if lengths is None else sequence_lengths(lengths, batch, longest)
+    )
+    directions = _or_zeros(directions, scanned)
+
+    def scan_sample(sample: Traced, _: State) -> Sequence[State]:
+        states, sequences = ([part_at(x, sample) for x in tensors] for tensors in (initial, scanned))
+        return (), _scan_prefix(body, states, sequences, directions, part_at(limits, sample))
+
+    return _scanned(context, batch, (), scan_sample)
+
+
+def _scan_prefix(
+    body: Subgraph, initial: State, sequences: Sequence[Traced], directions: Sequence[int], length: Traced
+) -> State:
+    """Scan the first `length` elements of some sequences. The scan outputs are padded with zeros."""
+    context, count = length.context, len(initial)
+
+    def round(number: Traced, *state: Any) -> Sequence[Any]:
+        places = [length - 1 - number if is_backwards else number for is_backwards in directions]
+        return body(*state, *map(part_at, sequences, places))
+
+    def advance(number: Traced, *state: Any) -> State:
+        results = round(number, *state[:count])
+        filled = [with_part_at(whole, part, number) for whole, part in zip(state[count:], results[count:], strict=True)]
+        return [number + 1, *results[:count], *filled]
+
+    start = [context.number(0), *initial]
+    parts = probe(context, start, round)[count:]
+    zeros = [context.full([sequences[0].shape[0], *part.shape], 0, part.dtype) for part in parts]
+    return loop(context, [*start, *zeros], lambda number, *_: number < length, advance)[1:]
 
 
 def _or_zeros(values: Sequence[int], tensors: Sequence[Traced]) -> Sequence[int]:

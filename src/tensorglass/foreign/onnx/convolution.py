@@ -16,6 +16,8 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
+EXPLICIT = ("NOTSET", "")
+"""The values of `auto_pad` that leave the padding to `pads`."""
 
 
 def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
@@ -32,11 +34,11 @@ def window_of(
     auto_pad: str = "NOTSET",
 ) -> Window:
     rank = len(extents)
-    if auto_pad not in ("NOTSET", "", "VALID", *_SAME):
+    if auto_pad not in (*EXPLICIT, "VALID", *_SAME):
         raise Error(f"auto_pad cannot be {auto_pad}")
     if len(kernel_shape) != rank or len(pads) not in (0, 2 * rank):
         raise Error(f"each of {rank} spatial axes needs one size of the kernel and two pads")
-    if min(pads, default=0) < 0 or (any(pads) and auto_pad not in ("NOTSET", "")):
+    if min(pads, default=0) < 0 or (any(pads) and auto_pad not in EXPLICIT):
         raise Error("pads cannot be negative, or be given together with auto_pad")
     pairs = list(zip(pads[:rank], pads[rank:], strict=True)) or [(0, 0)] * rank
     window = Window(kernel_shape, strides or (1,) * rank, dilations or (1,) * rank, pairs)
@@ -62,11 +64,19 @@ def conv(
     *,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
     **sliding: Any,
 ) -> Traced:
-    return windows.convolve(
-        x, weights, bias, window_of(spatial(x), _kernel(x, weights, kernel_shape), **sliding), group
-    )
+    extents, kernel = spatial(x), _kernel(x, weights, kernel_shape)
+    window = window_of(extents, kernel, pads=pads, **sliding)
+    if auto_pad not in EXPLICIT:
+        window = window_of(extents, kernel, auto_pad=auto_pad, **sliding)
+        # Old files have both. ONNX Runtime refuses them, so we take only those whose meaning is beyond doubt.
+        implied = [*(before for before, _ in window.pads), *(after for _, after in window.pads)]
+        if any(pads) and not all(x.context.assume.equal(a, b, guess=True) for a, b in zip(pads, implied, strict=True)):
+            raise Error(f"pads is {list(pads)}, but auto_pad {auto_pad} means {implied}; remove one of the two")
+    return windows.convolve(x, weights, bias, window, group)
 
 
 @op("ConvTranspose")

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from tensorglass.expressions.reductions import combiner
 from tensorglass.foreign import normalisation
 from tensorglass.foreign.elementary import power, wide_float
+from tensorglass.foreign.indexing import need_shape
 from tensorglass.foreign.onnx.casts import numeric
 from tensorglass.foreign.onnx.registry import op
 from tensorglass.foreign.traced import Traced, select
-from tensorglass.ir import dtypes
+from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
 
 
@@ -48,7 +49,7 @@ def _instance(x: Traced, scale: Traced, bias: Traced, *, epsilon: float) -> Trac
     return normalisation.layer_norm(x, range(2, x.rank), scale, bias, epsilon).result
 
 
-@op("BatchNormalization", since=9)
+@op("BatchNormalization", since=7)
 def _batch(
     x: Traced,
     scale: Traced,
@@ -57,15 +58,26 @@ def _batch(
     epsilon: float,
     momentum: float,
     training_mode: int = 0,
+    spatial: int = 1,
     version: int,
     outputs: int,
 ) -> list[Traced]:
     batch = x.unsqueeze(1) if x.rank == 1 else x
+    if not spatial and x.rank > 2:  # each element of a sample has statistics of its own, as if it were a channel
+        features = sizes.product(x.shape[1:])
+        batch = x.reshape([x.shape[0], features])
+        statistics = [
+            need_shape(each, x.shape[1:], "without spatial, each statistic") for each in (scale, bias, *running)
+        ]
+        scale, bias, *moments = (each.reshape([features]) for each in statistics)
+    else:
+        moments = list(running)
     is_training = training_mode if version >= 14 else outputs > 1
-    mean, variance = normalisation.batch_moments(batch) if is_training else running
+    mean, variance = normalisation.batch_moments(batch) if is_training else moments
     results = [normalisation.batch_norm(batch, mean, variance, scale, bias, epsilon).reshape(x.shape)]
     for old, new in zip(running, (mean, variance), strict=True) if is_training else ():
-        results.append((old.to(new.dtype).reshape(new.shape) * momentum + new * (1 - momentum)).to(old.dtype))
+        updated = old.to(new.dtype).reshape(new.shape) * momentum + new * (1 - momentum)
+        results.append(updated.reshape(old.shape).to(old.dtype))
     return results
 
 

@@ -13,6 +13,7 @@ from onnx.defs import OpSchema
 from tensorglass.foreign import onnx, walk
 from tensorglass.foreign.context import Context
 from tensorglass.foreign.dialects import OPSETS, Expansion
+from tensorglass.foreign.onnx import half_precision
 from tensorglass.foreign.onnx.bodies import expand_body, has_body
 from tensorglass.foreign.onnx.registry import DEFINITIONS, Definition
 from tensorglass.foreign.traced import Traced
@@ -22,6 +23,8 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.weights import ARRAY
 
+OLDEST_OPSET = 7
+"""An op of an earlier opset is run only if its version is still the current one in this."""
 NEWEST_OPSET = 29
 """That our own definitions were written for. A later version of an op is run only if it has a function body."""
 _OURS = ("metadata", "outputs", "captures", "opset", "stream")
@@ -50,6 +53,15 @@ def _expansion(op: str, opset: int) -> Expansion | None:
         raise Error(
             f"it is of opset {opset}, but the package onnx here knows only those up to {defs.onnx_opset_version()}"
         )
+    if (
+        domain == "onnx"
+        and opset < OLDEST_OPSET
+        and schema.since_version < defs.get_schema(name, OLDEST_OPSET).since_version
+    ):
+        raise Error(
+            f"{op} is of opset {opset}, but the oldest that is supported is {OLDEST_OPSET}; "
+            "upgrade the model with onnx.version_converter"
+        )
     versions = [since for since in DEFINITIONS.get(op, ()) if since <= schema.since_version <= NEWEST_OPSET]
     return _Op(schema, DEFINITIONS[op][max(versions)] if versions else None) if versions or has_body(schema) else None
 
@@ -73,18 +85,16 @@ class _Op:
         attributes = self.defaults | {name: value for name, value in node.attributes.items() if name not in _OURS}
         self._verify_attributes(attributes)
         self._verify_inputs(inputs)
-        if not self.definition:
-            results = expand_body(context, self.schema, inputs, attributes, count)
-        else:
-            attributes = {name: map_parts(x, partial(_argument, context, captured)) for name, x in attributes.items()}
-            results = self._call(
-                self.definition,
-                inputs,
-                attributes,
-                context=context,
-                outputs=count,
-                stream=node.attributes.get("stream"),
-            )
+
+        def expand(inputs: Sequence[Any]) -> Any:
+            if not self.definition:
+                return expand_body(context, self.schema, inputs, attributes, count)
+            as_argument = partial(_argument, context, half_precision.rounded(captured))
+            arguments = {name: map_parts(value, as_argument) for name, value in attributes.items()}
+            stream = node.attributes.get("stream")
+            return self._call(self.definition, inputs, arguments, context=context, outputs=count, stream=stream)
+
+        results = half_precision.expand_in_f32(self.schema, inputs, expand)
         if len(results) < count or any(result is None for result in results[:count]):
             raise Error(f"it cannot give {count} outputs")
         return results[0] if count == 1 else tuple(results[:count])
@@ -129,5 +139,6 @@ def _plain(value: Any) -> Any:
 def _argument(context: Context, captured: Sequence[Any], value: Any) -> Any:
     """A subgraph becomes a Python function from its inputs to a tuple of its outputs."""
     if isinstance(value, Reference):
-        return lambda *inputs: walk.call(context, walk.function_of(context, value), [*inputs, *captured])
+        subgraph = walk.function_of(context, value)
+        return lambda *inputs: half_precision.rounded(walk.call(context, subgraph, [*inputs, *captured]))
     return float(np.float32(value)) if isinstance(value, float) else value

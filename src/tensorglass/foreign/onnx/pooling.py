@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorglass.foreign import indexing, windows
-from tensorglass.foreign.onnx.convolution import window_of
+from tensorglass.foreign.onnx.convolution import EXPLICIT, window_of
 from tensorglass.foreign.onnx.registry import op, rounding_once
 from tensorglass.foreign.onnx.shapes import shape_in
 from tensorglass.foreign.traced import Traced
@@ -13,8 +13,11 @@ from tensorglass.ir import sizes
 from tensorglass.ir.errors import Error
 
 
-def _window(x: Traced, ceil_mode: int = 0, **sliding: Any) -> Window:
-    window = window_of(spatial(x), **sliding)
+def _window(
+    x: Traced, ceil_mode: int = 0, pads: Sequence[int] = (), auto_pad: str = "NOTSET", **sliding: Any
+) -> Window:
+    """The standard forbids `pads` beside `auto_pad`, but old files have both. ONNX Runtime then ignores `pads`."""
+    window = window_of(spatial(x), pads=pads if auto_pad in EXPLICIT else (), auto_pad=auto_pad, **sliding)
     return window.rounding_up() if ceil_mode else window
 
 
@@ -29,11 +32,8 @@ def _max_pool(x: Traced, *, storage_order: int = 0, outputs: int, **sliding: Any
 
 
 @op("AveragePool")
-def _average_pool(x: Traced, *, ceil_mode: int = 0, count_include_pad: int = 0, version: int, **sliding: Any) -> Traced:
-    if version >= 22 and count_include_pad:
-        # The standard's data for this version counts what a last window overhangs as padding. PyTorch and
-        # ONNX Runtime do not, and models of earlier versions rely on that.
-        return windows.average_pool(x, _window(x, ceil_mode, **sliding), counts_padding=True)
+def _average_pool(x: Traced, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Traced:
+    # The standard's test data counts what a last window overhangs as padding. PyTorch and ONNX Runtime do not.
     return windows.average_pool(x, _window(x, **sliding), bool(ceil_mode), bool(count_include_pad))
 
 

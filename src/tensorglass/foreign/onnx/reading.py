@@ -171,7 +171,9 @@ class _Body:
         op, given = f"{domain}.{proto.op_type}", list(self._resolved(proto.attribute))
         inputs, outputs = _without_last_blanks(proto.input), _without_last_blanks(proto.output)
         captures = sorted({name for attribute in given for name in _free_names(attribute)})
-        attributes = {x.name: self._attribute_value(protos.get_attribute_value(x), captures, x.name) for x in given}
+        passed = _arguments_of_subgraph(op, len(inputs), {**reader.opsets, **reader.own_opsets}.get(domain))
+        values = {x.name: _without_initialised_inputs(protos.get_attribute_value(x), passed) for x in given}
+        attributes = {name: self._attribute_value(value, captures, name) for name, value in values.items()}
         if op == "onnx.Constant" and len(outputs) == len(attributes) == 1:
             ((kind, value),) = attributes.items()
             data = np.array(value, _PLAIN_CONSTANTS[kind]) if kind in _PLAIN_CONSTANTS else value
@@ -253,6 +255,24 @@ class _Body:
 
 def _type_of(data: Array | StoredArray) -> TensorType:
     return TensorType(dtypes.FROM_NUMPY[data.dtype], data.shape)
+
+
+def _arguments_of_subgraph(op: str, inputs: int, opset: int | None) -> int:
+    """How many values a node with so many inputs passes to its subgraph."""
+    counts = {"onnx.If": 0, "onnx.Loop": max(inputs, 2), "onnx.Scan": inputs - 1 if opset == 8 else inputs}
+    return counts.get(op, inputs)
+
+
+def _without_initialised_inputs(value: Any, passed: int) -> Any:
+    """Up to IR version 3, a subgraph had to list its initialisers as inputs, although its node does not pass them."""
+    if not isinstance(value, GraphProto) or len(value.input) <= passed:
+        return value
+    initialised = {tensor.name for tensor in value.initializer}
+    graph = GraphProto()
+    graph.CopyFrom(value)
+    del graph.input[:]
+    graph.input.extend(each for each in value.input if each.name not in initialised)
+    return graph
 
 
 def _without_last_blanks(names: Sequence[str]) -> Sequence[str]:

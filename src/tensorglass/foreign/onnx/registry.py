@@ -10,12 +10,13 @@ outputs returns a tuple of them, or just the first.
 import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from tensorglass.foreign.traced import Traced
 from tensorglass.ir.sizes import Size
 
 Expand = TypeVar("Expand", bound=Callable[..., Any])
+Given = TypeVar("Given", bound=Traced | Sequence[int])
 
 
 class Definition(NamedTuple):
@@ -54,6 +55,13 @@ def rounding_once(expand: Expand) -> Expand:
         return narrowed(expand(*wide, **attributes))
 
     return widened  # type: ignore[return-value]
+
+
+def is_given(value: Given | None) -> TypeGuard[Given]:
+    """Whether an optional input or list is there and has elements, for the ops that take an empty one as absent."""
+    if isinstance(value, Traced):
+        return not value.context.assume.equal(value.size, 0)
+    return bool(value)
 
 
 def sizes_of(value: Traced | Sequence[int]) -> tuple[Size, ...]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 from tensorglass.foreign import indexing, sampling
 from tensorglass.foreign.context import Context
-from tensorglass.foreign.onnx.registry import op, rounding_once
+from tensorglass.foreign.onnx.registry import is_given, op, rounding_once
 from tensorglass.foreign.onnx.shapes import shape_in
 from tensorglass.foreign.padding import brought_inside
 from tensorglass.foreign.sampling import Filter
@@ -164,10 +164,6 @@ def _resized(x: Traced, axes: Sequence[_Axis], method: _Method) -> Traced:
     return result.to(x.dtype)
 
 
-def _is_given(value: Traced | None) -> TypeGuard[Traced]:
-    return value is not None and not value.context.assume.equal(value.size, 0)
-
-
 @op("Resize", since=11)
 def _resize(
     x: Traced,
@@ -179,26 +175,27 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
     **choices: Any,
 ) -> Traced:
-    method, numbers = _Method(**choices), x.axes(axes)
-    given = [
-        indexing.need_shape(each, [len(numbers)], "scales or sizes") for each in (scales, sizes) if _is_given(each)
-    ]
+    method, numbers = _Method(**choices), x.axes(axes or None)
+    given = [indexing.need_shape(each, [len(numbers)], "scales or sizes") for each in (scales, sizes) if is_given(each)]
     if len(given) != 1:
         raise Error("it needs either scales or sizes")
-    if _is_given(scales):
+    if is_given(scales):
         resized = [_by_scale(x, number, scale) for number, scale in zip(numbers, scales.numbers(), strict=True)]
     else:
         resized = _by_sizes(x, numbers, shape_in(given[0], x.context), keep_aspect_ratio_policy)
     if method.coordinate_transformation_mode == _CROPPING:
-        if region is None:
-            raise Error(f"{_CROPPING} needs a region")
-        edges = indexing.need_shape(region, [2 * len(numbers)], "the region")
+        whole = x.context.constant([0] * len(numbers) + [1] * len(numbers), dtypes.f32)
+        edges = indexing.need_shape(whole if region is None else region, [2 * len(numbers)], "the region")
         crops = [(indexing.at(edges, 0, at), indexing.at(edges, 0, at + len(numbers))) for at in range(len(numbers))]
         resized = [replace(axis, crop=crop) for axis, crop in zip(resized, crops, strict=True)]
     return _resized(x, resized, method)
 
 
-op("Upsample", since=9)(op("Resize", since=10)(lambda x, scales, mode: _resize(x, None, scales, mode=mode)))
+@op("Upsample", since=7)
+@op("Resize", since=10)
+def _upsample(x: Traced, scales: Traced | Sequence[float], *, mode: str) -> Traced:
+    factors = scales if isinstance(scales, Traced) else x.context.constant(scales, dtypes.f32)
+    return _resize(x, None, factors, mode=mode)
 
 
 @op("GridSample")

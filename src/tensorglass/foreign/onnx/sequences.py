@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorglass.foreign import indexing
 from tensorglass.foreign.context import Context
-from tensorglass.foreign.onnx.registry import op
+from tensorglass.foreign.onnx.registry import is_given, op
 from tensorglass.foreign.onnx.shapes import shape_in
 from tensorglass.foreign.traced import Traced, concatenate, stack
 from tensorglass.ir import sizes
@@ -62,6 +62,7 @@ def _concatenate(items: Items, *, axis: int, new_axis: int) -> Traced:
 
 @op("SplitToSequence")
 def _split(x: Traced, split: Traced | None = None, *, axis: int, keepdims: int) -> Items:
+    split = split if is_given(split) else None
     ends = list(accumulate(_lengths(x.context, x.shape[axis := x.axis(axis)], split)))
     parts = tuple(x.slice(axis, start, end) for start, end in zip([0, *ends], ends, strict=False))
     return parts if keepdims or split is not None else tuple(part.squeeze(axis) for part in parts)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorglass.foreign import indexing
 from tensorglass.foreign.context import Context
-from tensorglass.foreign.onnx.registry import integers_of, op, sizes_of
+from tensorglass.foreign.onnx.registry import integers_of, is_given, op, sizes_of
 from tensorglass.foreign.traced import Traced, concatenate
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Array, Kind
@@ -56,7 +56,7 @@ def _flatten(x: Traced, *, axis: int) -> Traced:
 
 @op("Squeeze")
 def _squeeze(x: Traced, axes: Integers | None = None) -> Traced:
-    if axes is None:
+    if not is_given(axes):
         return x.reshape(extent for extent in x.shape if not x.context.assume.equal(extent, 1))
     return x.squeeze(*integers_of(axes))
 
@@ -97,7 +97,7 @@ def _slice(
 @op("Split", since=2)
 def _split(x: Traced, split: Integers | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> list[Traced]:
     assume, extent, count = x.context.assume, x.shape[axis := x.axis(axis)], max(num_outputs or outputs, 1)
-    if split is None:
+    if not is_given(split):
         each = extent // count if assume.equal(extent % count, 0, guess=True) else sizes.ceiling_divide(extent, count)
         ends = [assume.minimum(each * number, extent) for number in range(1, count)] + [extent]
     else:

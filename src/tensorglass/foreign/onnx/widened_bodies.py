@@ -1,4 +1,4 @@
-"""Ops whose function body is sound, except that in half precision each step would round, and a sum could overflow."""
+"""Ops whose function body is sound, except that in bf16 or a narrower float each step would round."""
 
 from functools import partial
 from typing import Any

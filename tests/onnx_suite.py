@@ -23,7 +23,7 @@ from tensorglass import onnx_backend
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 OUTCOMES = ("passed", "refused", "random", "disputed", "wrong", "crashed")
 DISPUTED = {"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
-"""Cases whose data ONNX Runtime and PyTorch contradict. They must give what ONNX Runtime does.
+"""Cases whose data follows a rule that ONNX Runtime and PyTorch do not. They must give what ONNX Runtime does.
 
 The data counts what the last window of an `AveragePool` overhangs as if it were padding.
 """

@@ -83,20 +83,32 @@ def _truncated(a: Node, b: Node) -> tuple[Node, Node]:
 
 @_arithmetic("remainder", 2)
 def _remainder(a: Node, b: Node) -> Node:
+    """With the sign of the divisor, even if it is zero."""
     rest, differs = _truncated(a, b)
+    if a.dtype.is_float:
+        signed_zero = each("select", compare(b, "LT", 0), graph.constant(-0.0, a.dtype), 0.0)
+        rest = each("select", compare(rest, "EQ", 0), signed_zero, rest)
     return each("select", differs, each("add", rest, b), rest)
 
 
 @_arithmetic("floor_divide", 2)
 def _floor_divide(a: Node, b: Node) -> Node:
-    rest, differs = _truncated(a, b)
     if a.dtype.is_float:
-        # Without its remainder the dividend is a whole multiple, so rounding cannot cross a whole number.
-        whole = each("round-nearest-even", each("divide", each("subtract", a, rest), b))
-        quotient = each("select", compare(b, "EQ", 0), each("divide", a, b), whole)
-    else:
-        quotient = each("divide", a, b)
-    return each("subtract", quotient, convert(differs, a.dtype))
+        return convert(_floor_divide_floats(widened(a), widened(b)), a.dtype)
+    _, differs = _truncated(a, b)
+    return each("subtract", each("divide", a, b), convert(differs, a.dtype))
+
+
+def _floor_divide_floats(a: Node, b: Node) -> Node:
+    rest, differs = _truncated(a, b)
+    # Without its remainder the dividend is a whole multiple, so rounding cannot cross a whole number.
+    nearly_whole = each("subtract", each("divide", each("subtract", a, rest), b), convert(differs, a.dtype))
+    below = each("floor", nearly_whole)
+    rounds_up = compare(each("subtract", nearly_whole, below), "GT", 0.5)
+    whole = each("add", below, convert(rounds_up, a.dtype))
+    quotient = each("divide", a, b)
+    signed = each("select", compare(whole, "EQ", 0), each("multiply", quotient, 0), whole)
+    return each("select", compare(b, "EQ", 0), quotient, signed)
 
 
 @surface("astype", attributes={"dtype": Attribute(Form.WORD)})

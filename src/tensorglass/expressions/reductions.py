@@ -118,15 +118,35 @@ _reduction("argmax", partial(_position, "maximum", "GT"))
 _reduction("argmin", partial(_position, "minimum", "LT"))
 
 
-def _softmax(x: Node, axis: Axes, *, as_logarithm: bool) -> Node:
+def _shifted(x: Node, axis: Axes) -> tuple[Node, Axes]:
+    """In f32 or wider and less its maximum, so that no exponential overflows; and the axes, counted from the front."""
     wide, axes = widened(x), tuple(sorted(axes_of(axis, len(x.shape))))
-    shifted = each("subtract", wide, _with_axes_kept(fold("maximum", wide, axes), x, axes))
+    return each("subtract", wide, _with_axes_kept(fold("maximum", wide, axes), x, axes)), axes
+
+
+def log_of_total_weight(shifted: Node, axes: Axes) -> Node:
+    """log(sum(exp(shifted))) with the axes kept, for values whose maximum has been subtracted.
+
+    The greatest weight, which is 1, stays out of the sum, so that a logarithm near 0 keeps its digits.
+    """
+    is_greatest = compare(shifted, "EQ", 0)
+    rest = fold("add", each("select", is_greatest, 0, each("exponential", shifted)), axes)
+    ties = each("subtract", fold("add", convert(is_greatest, shifted.dtype), axes), 1)
+    return _with_axes_kept(each("log-plus-one", each("add", rest, ties)), shifted, axes)
+
+
+_ALONG_THE_LAST = {"axis": Attribute(Form.INTEGERS, (-1,))}
+
+
+@surface("softmax", attributes=_ALONG_THE_LAST, needs_floats=True)
+def _softmax(x: Node, axis: Axes) -> Node:
+    shifted, axes = _shifted(x, axis)
     weights = each("exponential", shifted)
     total = _with_axes_kept(fold("add", weights, axes), x, axes)
-    result = each("subtract", shifted, each("log", total)) if as_logarithm else each("divide", weights, total)
-    return convert(result, x.dtype)
+    return convert(each("divide", weights, total), x.dtype)
 
 
-for _name in "softmax", "log_softmax":
-    _define = surface(_name, attributes={"axis": Attribute(Form.INTEGERS, (-1,))}, needs_floats=True)
-    _define(partial(_softmax, as_logarithm=_name == "log_softmax"))
+@surface("log_softmax", attributes=_ALONG_THE_LAST, needs_floats=True)
+def _log_softmax(x: Node, axis: Axes) -> Node:
+    shifted, axes = _shifted(x, axis)
+    return convert(each("subtract", shifted, log_of_total_weight(shifted, axes)), x.dtype)

@@ -63,8 +63,7 @@ def remainder(a: Traced, b: Operand) -> Traced:
     a, b = together(a, a.like(b))
     if a.dtype.kind is Kind.UNSIGNED:
         return a.apply("remainder", b)
-    rest = a.surface("remainder", b)
-    return select(rest.equals(0), b.apply("sign") * 0, rest) if a.dtype.is_float else rest
+    return a.surface("remainder", b)
 
 
 def softplus(x: Traced) -> Traced:

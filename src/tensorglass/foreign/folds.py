@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tensorglass.expressions.reductions import start_of
+from tensorglass.expressions.reductions import log_of_total_weight, start_of
 from tensorglass.foreign import control, indexing
 from tensorglass.foreign.elementary import log_add_exp, wide_float
 from tensorglass.foreign.traced import Traced, select
@@ -22,26 +22,18 @@ def position_of(op: str, x: Traced, axis: int, keep: bool = False, last: bool = 
 
 
 def softmax(x: Traced, axes: Sequence[int], as_logarithm: bool = False) -> Traced:
-    if as_logarithm:
-        return _log_softmax(wide_float(x), axes).to(x.dtype)
-    return x if any(x.shape[axis] == 0 for axis in x.axes(axes)) else x.surface("softmax", axis=tuple(axes))
-
-
-def _log_softmax(x: Traced, axes: Sequence[int]) -> Traced:
-    """The greatest weight, which is 1, stays out of the sum, so that a logarithm near 0 keeps its digits."""
-    shifted = x - x.reduce("maximum", axes, keep=True)
-    is_greatest = shifted.equals(0)
-    rest = select(is_greatest, 0, shifted.apply("exponential")).sum(axes, keep=True)
-    ties = is_greatest.to(x.dtype).sum(axes, keep=True) - 1
-    return shifted - (rest + ties).apply("log-plus-one")
+    if any(x.shape[axis] == 0 for axis in x.axes(axes)):
+        return x
+    return x.surface("log_softmax" if as_logarithm else "softmax", axis=tuple(axes))
 
 
 def log_sum_exp(x: Traced, axes: Sequence[int] | None, keep: bool = False) -> Traced:
     wide = wide_float(x)
     greatest = wide.reduce("maximum", axes, keep=True)
-    shift = select(greatest.apply("is-finite"), greatest, 0)
-    total = (wide - shift).apply("exponential").sum(axes, keep)
-    return (total.apply("log") + shift.reshape(total.shape)).to(x.dtype)
+    logarithm = Traced(log_of_total_weight((wide - greatest).node, tuple(sorted(x.axes(axes)))), x.context)
+    result = select(greatest.apply("is-finite"), greatest + logarithm, greatest)
+    shape = [extent for axis, extent in enumerate(result.shape) if keep or axis not in x.axes(axes)]
+    return result.reshape(shape).to(x.dtype)
 
 
 def cumulative(op: str, x: Traced, axis: int, exclusive: bool = False, reverse: bool = False) -> Traced:

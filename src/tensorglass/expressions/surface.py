@@ -98,8 +98,11 @@ def literal(number: Number, type: Type) -> Node:
     least, greatest = type.dtype.range
     if type.dtype.kind in Kind.BITS and not (least <= number <= greatest and number == int(number)):
         raise Error(f"the literal {number} is not a value of {type.dtype}")
+    if type.dtype.kind in Kind.BITS:
+        return graph.constant(int(number), type.dtype)
+    rounds_again = isinstance(number, int) and dtypes.real_part(type.dtype) is not dtypes.f64
     with np.errstate(over="ignore"):
-        return graph.constant(int(number) if type.dtype.kind in Kind.BITS else np.float64(number), type.dtype)
+        return graph.constant(np.float64(dtypes.odd_double(int(number)) if rounds_again else number), type.dtype)
 
 
 # What expansions are made of

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 
 import ml_dtypes
 import numpy as np
@@ -56,6 +57,8 @@ def _floats(words: Sequence[str], dtype: DType) -> Array:
         wide = np.array([float(word.partition("(")[0]) for word in words], np.float64)
     except ValueError as error:
         raise Error(f"{str(error).partition(': ')[2]} is not a value of {dtype}") from None
+    for position in _near_ties(wide, dtype).tolist():  # digits that an f64 has no room for decide these
+        wide[position] = dtypes.odd_double(Decimal(words[position].partition("(")[0]))
     with np.errstate(all="ignore"):
         values = wide.astype(dtype.numpy)
     for position in np.flatnonzero(np.isnan(wide)).tolist():
@@ -65,6 +68,15 @@ def _floats(words: Sequence[str], dtype: DType) -> Array:
                 raise Error(f"{words[position]} is not a value of {dtype}")
             bits[position] = int(bits[position]) & ~mask | int(payload[:-1], 16)
     return values
+
+
+def _near_ties(wide: Array, dtype: DType) -> Array:
+    """The positions of the f64 values that lie halfway between two of a narrower dtype, or next to that."""
+    if dtype is dtypes.f64:
+        return np.zeros(0, np.intp)
+    with np.errstate(all="ignore"):
+        below, above = (np.nextafter(wide, end).astype(dtype.numpy) for end in (-np.inf, np.inf))
+    return np.flatnonzero((_bits(below) != _bits(above)) & np.isfinite(wide) & (wide != 0))
 
 
 def _bits(values: Array) -> Array:
@@ -94,8 +106,9 @@ def _words(flat: Array) -> list[str]:
     with np.errstate(all="ignore"):
         wide = flat.astype(np.float64)
         words = [str(element) for element in (flat if dtype.bits > 16 else flat.astype(np.float32))]
-    # The shortest digits of an f32 can go astray when they are read by way of an f64.
-    for position in np.flatnonzero(_bits(_floats(words, dtype)) != _bits(flat)):
+        read_back = np.array([float(word) for word in words], np.float64).astype(dtype.numpy)
+    # The shortest digits of an f32 can go astray in a reader that goes by way of an f64, as XLA's does.
+    for position in np.flatnonzero(_bits(read_back) != _bits(flat)):
         exact = float(wide[position])
         words[position] = _nan_text(exact, int(_bits(flat)[position]), dtype) if math.isnan(exact) else repr(exact)
     return words

@@ -16,7 +16,7 @@ import numpy as np
 from tensorglass.expressions.surface import PREFIX
 from tensorglass.formats.tg.parser import parse_size
 from tensorglass.ir import dtypes
-from tensorglass.ir.dtypes import Array, DType
+from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
@@ -98,8 +98,8 @@ def to_array(data: Any, dtype: Any = None) -> Array:
         array = np.asarray(data)
         if not hasattr(data, "dtype") and not _holds_arrays(data):
             dtype = dtype or {"i": dtypes.s32, "f": dtypes.f32}.get(array.dtype.kind)
-            if dtype and array.dtype.kind in "iu":  # so that an integer which does not fit is an error
-                array = np.asarray(data, to_dtype(dtype).numpy)
+            if dtype and array.dtype.kind in "iu" and to_dtype(dtype).kind in Kind.INTEGER:
+                array = np.asarray(data, to_dtype(dtype).numpy)  # so that an integer which does not fit is an error
         native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
         if native not in dtypes.FROM_NUMPY:
             raise TypeError("it holds more than numbers; stack joins tensors, and a tuple holds several")

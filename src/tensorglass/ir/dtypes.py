@@ -1,6 +1,8 @@
 """Element types, under HLO's names."""
 
+import math
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import Flag, auto
 from typing import Any
 
@@ -107,6 +109,15 @@ def unsigned(bits: int) -> DType:
 
 def real_part(dtype: DType) -> DType:
     return {c64: f32, c128: f64}.get(dtype, dtype)
+
+
+def odd_double(exact: int | Decimal) -> float:
+    """A finite number as f64, rounded to odd. Rounding that to a narrower float is as good as rounding once."""
+    nearest = float(exact)
+    is_odd = np.float64(nearest).view(np.uint64) & 1
+    if is_odd or Decimal(nearest) == exact:
+        return nearest
+    return math.nextafter(nearest, math.inf if exact > Decimal(nearest) else -math.inf)
 
 
 def complex_of(dtype: DType) -> DType:

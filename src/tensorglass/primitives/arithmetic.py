@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
-from tensorglass.primitives import complex_numbers
+from tensorglass.primitives import complex_numbers, complex_references
 from tensorglass.primitives.complex_numbers import on_both_parts
 from tensorglass.primitives.elementwise import elementwise
 from tensorglass.primitives.scalar import Scalar, instruction, select
@@ -83,7 +83,9 @@ elementwise(
 
 
 def _divide(a: Array, b: Array) -> Any:
-    if a.dtype.kind in "fc":
+    if a.dtype.kind == "c":
+        return complex_references.divide(a, b)
+    if a.dtype.kind == "f":
         return a / b
     # NumPy rounds down. Taking the remainder away first makes the division exact.
     return np.where(b == 0, ~np.zeros_like(a), (a - _remainder(a, b)) // b)

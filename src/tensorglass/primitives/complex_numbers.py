@@ -1,8 +1,10 @@
 """Complex arithmetic in terms of real arithmetic. Native code holds a complex number as its bits."""
 
 from collections.abc import Callable
+from math import inf, nan
 
 from tensorglass.ir import dtypes
+from tensorglass.primitives.approximations import with_sign_of
 from tensorglass.primitives.scalar import Scalar, instruction, select
 
 Recipe = Callable[..., Scalar]
@@ -35,20 +37,42 @@ def multiply(z: Scalar, w: Scalar) -> Scalar:
     return make(a * c - b * d, a * d + b * c)
 
 
-def _divide(z: Scalar, w: Scalar) -> Scalar:
+def is_finite(z: Scalar) -> Scalar:
+    a, b = parts(z)
+    return (abs(a) < inf) & (abs(b) < inf)
+
+
+def is_infinite(z: Scalar) -> Scalar:
+    """As in C, one infinite part makes it so, even if the other is NaN."""
+    a, b = parts(z)
+    return abs(a).equals(inf) | abs(b).equals(inf)
+
+
+@in_double_precision
+def divide(z: Scalar, w: Scalar) -> Scalar:
     """Smith's method, which scales by the larger part of the divisor so that nothing overflows early."""
     (a, b), (c, d) = parts(z), parts(w)
     is_flat = abs(c) >= abs(d)
     larger, smaller = select(is_flat, c, d), select(is_flat, d, c)
-    ratio = select(larger.equals(0), 0, smaller / larger)
-    scale = select(larger.equals(0), 0, larger + smaller * ratio)
-    first, second = select(is_flat, a, b), select(is_flat, b, a)
-    real = select(larger.equals(0), a, first + second * ratio)
-    imaginary = select(larger.equals(0), b, select(is_flat, b - a * ratio, b * ratio - a))
-    return make(real / scale, imaginary / scale)
+    ratio = smaller / larger
+    scale = larger + smaller * ratio
+    real = select(is_flat, a + b * ratio, b + a * ratio) / scale
+    imaginary = select(is_flat, b - a * ratio, b * ratio - a) / scale
+    return select(real.is_nan() & imaginary.is_nan(), _limit_of_quotient(z, w), make(real, imaginary))
 
 
-divide = in_double_precision(_divide)
+def _limit_of_quotient(z: Scalar, w: Scalar) -> Scalar:
+    """The infinity or zero that C99's Annex G gives for an infinite operand or a zero divisor, or else NaN."""
+
+    def direction(x: Scalar) -> Scalar:
+        units = (with_sign_of(abs(part).equals(inf).to(part.dtype), part) for part in parts(x))
+        return select(is_infinite(x), make(*units), x)
+
+    (a, b), (c, d) = parts(direction(z)), parts(direction(w))
+    size = select(is_infinite(z), select(is_finite(w), inf, a.like(nan)), select(is_infinite(w), 0, a.like(nan)))
+    limit = make(size * (a * c + b * d), size * (b * c - a * d))
+    by_zero = make(*(with_sign_of(c.like(inf), c) * part for part in parts(z)))
+    return select(w.equals(0), by_zero, limit)
 
 
 def magnitude(z: Scalar) -> Scalar:
@@ -65,7 +89,8 @@ def expm1(z: Scalar) -> Scalar:
     a, b = parts(z)
     half = (b / 2).apply("sine")
     real = a.apply("exponential-minus-one") * b.apply("cosine") - half * half * 2
-    return make(real, select(b.equals(0), b, a.apply("exponential") * b.apply("sine")))
+    grown, imaginary = parts(z.apply("exponential"))
+    return make(select((abs(a) < 1) & is_finite(z), real, grown - 1), imaginary)
 
 
 @in_double_precision
@@ -84,8 +109,17 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     return make(b, -a)
 
 
+@in_double_precision
 def power(z: Scalar, w: Scalar) -> Scalar:
-    return select(w.equals(0), 1, select(z.equals(0) & (parts(w)[0] > 0), 0, library("cpow")(z, w)))
+    """exp(w log z), in which a part that is zero cancels an infinite one. So real operands have their real limits."""
+
+    def times(x: Scalar, y: Scalar) -> Scalar:
+        cancels = (x.equals(0) & abs(y).equals(inf)) | (y.equals(0) & abs(x).equals(inf))
+        return select(cancels, 0, x * y)
+
+    (a, b), (c, d) = parts(z.apply("log")), parts(w)
+    general = make(times(a, c) - times(b, d), times(a, d) + times(b, c)).apply("exponential")
+    return select(w.equals(0) | z.equals(1), 1, select(z.equals(0) & (c > 0), 0, general))
 
 
 def precedes(z: Scalar, w: Scalar, direction: str) -> Scalar:

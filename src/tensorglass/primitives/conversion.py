@@ -7,7 +7,7 @@ from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.sizes import Index
 from tensorglass.ir.types import TensorType
-from tensorglass.primitives import complex_numbers, narrow_floats
+from tensorglass.primitives import complex_numbers, complex_references, narrow_floats
 from tensorglass.primitives.attributes import INTEGER
 from tensorglass.primitives.elementwise import common_type, computable, elementwise, pointwise
 from tensorglass.primitives.scalar import Scalar, constant, index_scalar, instruction, select
@@ -27,14 +27,7 @@ def convert(value: Array, dtype: DType) -> Array:
         inside = np.where((value > least) & (value < greatest + 1), value, 0).astype(holder)
         low, high = np.array(dtype.range, holder)
         value = np.where(value <= least, low, np.where(value >= greatest + 1, high, inside))
-    if dtype.is_narrow_float and not _rounds_once(dtypes.FROM_NUMPY[value.dtype], dtype):
-        return narrow_floats.rounded_to(value.astype(np.float32), dtype)
-    return value.astype(dtype.numpy)
-
-
-def _rounds_once(source: DType, target: DType) -> bool:
-    """XLA rounds f64 to f16 once, but to bf16 by way of f32."""
-    return source is dtypes.f64 and target is dtypes.f16
+    return narrow_floats.rounded_to(value, dtype) if dtype.is_narrow_float else value.astype(dtype.numpy)
 
 
 def _expand_convert(site: Site, x: Scalar) -> Scalar:
@@ -52,7 +45,7 @@ def _expand_convert(site: Site, x: Scalar) -> Scalar:
     if target is dtypes.pred:
         return x.compare("NE", 0)
     if target.is_narrow_float:
-        return narrow_floats.narrow(x if _rounds_once(source, target) else x.to(dtypes.f32), target)
+        return narrow_floats.narrow(x, target)
     if source.is_float and target.bits == 1:  # for PTX, LLVM 22 gets this one the wrong way round
         return select(x <= -1 if target.kind is Kind.SIGNED else x >= 1, constant(1, target), 0)
     return instruction(_cast_instruction(source, target), x, to=target)
@@ -201,16 +194,10 @@ pointwise(
 # Complex numbers
 
 
-def _complex(real: Array, imaginary: Array) -> Array:
-    result = np.empty(np.broadcast_shapes(real.shape, imaginary.shape), np.complex128)
-    result.real, result.imag = real, imaginary  # arithmetic would mix infinities into both parts
-    return result
-
-
 elementwise(
     "complex",
     "The complex number with these parts.",
-    _complex,
+    complex_references.make,
     {Kind.FLOAT: complex_numbers.make},
     arity=2,
     result=dtypes.complex_of,

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorglass.ir import dtypes
-from tensorglass.ir.dtypes import Array, DType
+from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.primitives.scalar import Scalar, constant, select
 
 
@@ -72,8 +72,8 @@ def widen(x: Scalar) -> Scalar:
 
 
 def narrow(x: Scalar, target: DType) -> Scalar:
-    """An f32 or f64, rounded to nearest even."""
-    form = _format(target)
+    """An integer, an f32 or an f64, rounded once, to nearest even."""
+    form, x = _format(target), _rounded_to_odd(x)
     magnitude = _rounded_magnitude(x, target, form)
     is_negative = x.view(dtypes.signed(x.dtype.bits)) < 0
     if form.sign:
@@ -83,6 +83,25 @@ def narrow(x: Scalar, target: DType) -> Scalar:
     else:
         code = select(x.is_nan() | ((x < 0) if form.has_zero else (x <= 0)), form.nan, magnitude)
     return code.to(dtypes.unsigned(8 * target.bytes)).view(target)
+
+
+def _rounded_to_odd(x: Scalar) -> Scalar:
+    """As f32, where a value that lies between two takes the one whose last bit is set.
+
+    That one is never a tie of a narrower format, nor across one, so rounding it again is as good as rounding once.
+    """
+    if x.dtype is dtypes.f32 or x.dtype.bits <= 16:
+        return x.to(dtypes.f32)
+    if x.dtype.kind in Kind.INTEGER and x.dtype.bits == 64:
+        # An f64 may have no room for the lowest 11 bits, so the next one records whether any of them is set.
+        sticky = (x | (x & 0x7FF) + 0x7FF) & ~0x7FF
+        fits = (x < 2**53) & (x > -(2**53)) if x.dtype.kind is Kind.SIGNED else x < 2**53
+        x = select(fits, x, sticky)
+    exact = x.to(dtypes.f64)
+    nearest = exact.to(dtypes.f32)
+    bits, rounded = nearest.view(dtypes.unsigned(32)), nearest.to(dtypes.f64)
+    truncated = select(abs(rounded) > abs(exact), bits - 1, bits)
+    return select(rounded.equals(exact), bits, truncated | 1).view(dtypes.f32)
 
 
 def _rounded_magnitude(x: Scalar, target: DType, form: _Format) -> Scalar:

@@ -1,6 +1,6 @@
 """The C library's functions of c128 from those of f64. The inverse functions use Kahan's forms, by two roots.
 
-For finite arguments they follow C, the sides of its cuts included. An infinite one may give NaN where C does not.
+They follow C99's Annex G: on the sides of cuts, and at zeros, infinities and NaN.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tensorglass.primitives.approximations import with_sign_of
-from tensorglass.primitives.complex_numbers import magnitude, make, parts
+from tensorglass.primitives.complex_numbers import is_infinite, magnitude, make, parts
 from tensorglass.primitives.scalar import Scalar, select
 
 Function = Callable[[Scalar], Scalar]
@@ -20,11 +20,17 @@ def _times(factor: Scalar, small: Scalar) -> Scalar:
     return select(small.equals(0), small * with_sign_of(small.like(1), factor), factor * small)
 
 
+def _has_no_angle(b: Scalar) -> Scalar:
+    """Whether its sine and cosine are NaN."""
+    return ~(abs(b) < np.inf)
+
+
 def _exp(z: Scalar) -> Scalar:
     a, b = parts(z)
     root = (a / 2).apply("exponential")  # the whole may overflow where its parts do not
     real, imaginary = (_times(root, _times(root, b.apply(op))) for op in ("cosine", "sine"))
-    return select(a.equals(-np.inf) & ~(abs(b) < np.inf), 0, make(real, imaginary))
+    limit = select(a < 0, make(a.like(0), with_sign_of(a.like(0), b)), make(a, a.like(np.nan)))
+    return select(abs(a).equals(np.inf) & _has_no_angle(b), limit, make(real, imaginary))
 
 
 def _log(z: Scalar) -> Scalar:
@@ -49,7 +55,12 @@ def _sqrt(z: Scalar) -> Scalar:
 def _hyperbolic(real: str, imaginary: str) -> Function:
     def function(z: Scalar) -> Scalar:
         a, b = parts(z)
-        return make(_times(a.apply(real), b.apply("cosine")), _times(a.apply(imaginary), b.apply("sine")))
+        first, second = a.apply(real), a.apply(imaginary)
+        general = make(_times(first, b.apply("cosine")), _times(second, b.apply("sine")))
+        # With no angle, a factor of zero still gives zero, and an infinite one an infinite number.
+        real_limit = select(first.equals(0), first, select(abs(a).equals(np.inf), np.inf, a.like(np.nan)))
+        limit = make(real_limit, select(second.equals(0), 0, a.like(np.nan)))
+        return select(_has_no_angle(b), limit, general)
 
     return function
 
@@ -60,7 +71,10 @@ def _tanh(z: Scalar) -> Scalar:
     divisor = grown * grown + cosine * cosine
     near = make(grown * a.apply("cosh") / divisor, sine * cosine / divisor)
     far = make(with_sign_of(a.like(1), a), sine * cosine * 4 * (abs(a) * -2).apply("exponential"))
-    return select(abs(a) > 30, far, near)
+    real, imaginary = parts(select((abs(a) > 30) & ~_has_no_angle(b), far, near))
+    general = make(select(a.equals(0), a, real), select(b.equals(0), b, imaginary))
+    limit = make(with_sign_of(a.like(1), a), with_sign_of(a.like(0), b))
+    return select(abs(a).equals(np.inf) & _has_no_angle(b), limit, general)
 
 
 def _roots(z: Scalar) -> tuple[Scalar, ...]:
@@ -70,13 +84,16 @@ def _roots(z: Scalar) -> tuple[Scalar, ...]:
 
 
 def _asin(z: Scalar) -> Scalar:
-    p, q, r, s = _roots(z)
-    return make(parts(z)[0].apply("atan2", p * r - q * s), (p * s - q * r).apply("asinh"))
+    (a, b), (p, q, r, s) = parts(z), _roots(z)
+    real = select(a.equals(0), a, a.apply("atan2", select(is_infinite(z), abs(b), p * r - q * s)))
+    return make(real, select(is_infinite(z), with_sign_of(a.like(np.inf), b), (p * s - q * r).apply("asinh")))
 
 
 def _acos(z: Scalar) -> Scalar:
-    p, q, r, s = _roots(z)
-    return make(p.apply("atan2", r) * 2, (r * q - s * p).apply("asinh"))
+    (a, b), (p, q, r, s) = parts(z), _roots(z)
+    general = make(select(a.equals(0), math.pi / 2, p.apply("atan2", r) * 2), (r * q - s * p).apply("asinh"))
+    limit = make(abs(b).apply("atan2", a), -with_sign_of(a.like(np.inf), b))
+    return select(is_infinite(z), limit, general)
 
 
 def _acosh(z: Scalar) -> Scalar:
@@ -93,7 +110,8 @@ def _atanh(z: Scalar) -> Scalar:
         (math.log(2) - distance.apply("log")) / 2,
         (size / distance * 4 / distance).apply("log-plus-one") / 4,
     )
-    imaginary = select(far, math.pi / 2, abs(b * 2).apply("atan2", (1 - size) * (size + 1) - b * b) / 2)
+    real = select(is_infinite(z) | a.equals(0), 0, real)
+    imaginary = select(far & ~b.is_nan(), math.pi / 2, abs(b * 2).apply("atan2", (1 - size) * (size + 1) - b * b) / 2)
     return make(with_sign_of(real, a), with_sign_of(imaginary, b))
 
 
@@ -113,7 +131,6 @@ FUNCTIONS: Mapping[str, Callable[..., Scalar]] = {
     "cexp": _exp,
     "clog": _log,
     "csqrt": _sqrt,
-    "cpow": lambda z, w: _exp(w * _log(z)),
     "csinh": _sinh,
     "ccosh": _cosh,
     "ctanh": _tanh,

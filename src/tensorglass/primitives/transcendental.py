@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorglass.ir.dtypes import Array, Kind
-from tensorglass.primitives import approximations, complex_numbers
+from tensorglass.primitives import approximations, complex_numbers, complex_references
 from tensorglass.primitives.complex_numbers import in_double_precision, library
 from tensorglass.primitives.elementwise import Recipe, elementwise
 from tensorglass.primitives.scalar import Scalar, select
@@ -27,37 +27,42 @@ def _rsqrt(x: Scalar) -> Scalar:
     return 1 / x.apply("sqrt")
 
 
-def _log1p(x: Array) -> Any:
-    if x.dtype.kind != "c":
-        return np.log1p(x)
-    # NumPy's loses all accuracy near 0.
-    near = np.log1p(x.real * (x.real + 2) + x.imag**2) / 2 + 1j * np.arctan2(x.imag, x.real + 1)
-    return np.where(np.abs(x) < 0.5, near, np.log1p(x))
+def _by_kind(real: Callable[..., Any], complex: Callable[..., Any]) -> Callable[..., Any]:
+    """A reference from one for floats and one for complex numbers."""
+    return lambda *operands: (complex if operands[0].dtype.kind == "c" else real)(*operands)
 
 
-def _atan2(y: Array, x: Array) -> Any:
-    return np.arctan2(y, x) if x.dtype.kind != "c" else -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
-
+_reciprocal = _by_kind(np.reciprocal, complex_references.reciprocal)
 
 _function("sqrt", "The square root.", np.sqrt, "llvm.sqrt", library("csqrt"), weight=8)
-_function("rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), _rsqrt, in_double_precision(_rsqrt), weight=14)
+_function("rsqrt", "1 / sqrt(x).", lambda x: _reciprocal(np.sqrt(x)), _rsqrt, in_double_precision(_rsqrt), weight=14)
 _function(
     "cbrt",
     "The cube root: the real one, or for complex numbers the principal one.",
-    lambda x: np.power(x, 1 / 3) if x.dtype.kind == "c" else np.cbrt(x),
+    _by_kind(np.cbrt, lambda z: complex_references.power(z, np.full_like(z, 1 / 3))),
     "libm.cbrt",
     in_double_precision(lambda z: z.apply("power", 1 / 3)),
 )
 _function("exponential", "e to the power of x.", np.exp, approximations.exp, library("cexp"))
 _function(
-    "exponential-minus-one", "exp(x) - 1, accurate near 0.", np.expm1, approximations.expm1, complex_numbers.expm1
+    "exponential-minus-one",
+    "exp(x) - 1, accurate near 0.",
+    _by_kind(np.expm1, complex_references.expm1),
+    approximations.expm1,
+    complex_numbers.expm1,
 )
 _function("log", "The natural logarithm.", np.log, approximations.log, library("clog"))
-_function("log-plus-one", "log(1 + x), accurate near 0.", _log1p, approximations.log1p, complex_numbers.log1p)
+_function(
+    "log-plus-one",
+    "log(1 + x), accurate near 0.",
+    _by_kind(np.log1p, complex_references.log1p),
+    approximations.log1p,
+    complex_numbers.log1p,
+)
 _function(
     "logistic",
     "1 / (1 + exp(-x)).",
-    lambda x: 1 / (1 + np.exp(-x)),
+    lambda x: _reciprocal(1 + np.exp(-x)),
     approximations.logistic,
     in_double_precision(lambda z: 1 / ((-z).apply("exponential") + 1)),
 )
@@ -66,7 +71,7 @@ _function("erf", "The error function.", np.vectorize(math.erf, "d"), approximati
 _function(
     "atan2",
     "The angle of the point (x, y), of the operands y and x.",
-    _atan2,
+    _by_kind(np.arctan2, complex_references.atan2),
     "libm.atan2",
     complex_numbers.atan2,
     arity=2,
@@ -92,9 +97,7 @@ def _power(base: Array, exponent: Array) -> Any:
         # Given one exponent of 0.5, NumPy takes a square root, which differs at -0 and -inf.
         return np.float_power(base, exponent)
     if base.dtype.kind == "c":
-        return np.where(
-            exponent == 0, 1, np.where((base == 0) & (exponent.real > 0), 0, np.exp(exponent * np.log(base)))
-        )
+        return complex_references.power(base, exponent)
     # Below zero only the parity of the exponent matters, and only for a base of 1 or -1.
     power = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)

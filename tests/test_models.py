@@ -149,5 +149,5 @@ def test_a_rule_may_replace_an_imported_op(decoder):
 
 def test_rewrite_never_puts_text_in_the_place_of_a_model(decoder):
     before = decoder[1].read_bytes()
-    assert "written as .tg text" in command("rewrite", decoder[1], "-o", decoder[1], status=2)
+    assert "only HLO and .tg text" in command("rewrite", decoder[1], "-o", decoder[1], status=2)
     assert decoder[1].read_bytes() == before

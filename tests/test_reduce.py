@@ -134,10 +134,10 @@ def test_symbolic_sizes_become_numbers_in_hlo_and_any_signal_has_a_name(reduce):
         ([], 1, "it does not fail"),
         (["--", sys.executable, "-c", "pass"], 1, "it does not fail"),
         (["--", "no-such-command"], 2, "cannot run no-such-command"),
-        (["--inputs", "a.hlo.npz", "-o", "a.hlo"], 2, "would take the place of a.hlo.npz"),
+        (["--inputs", "a.hlo.npz", "-o", "a.hlo"], 2, "would take the place of the input a.hlo.npz"),
         (["--", "sh", "-c", "sleep 100 & exit 0"], 1, "it does not fail"),
         (["--match", "("], 2, "not a regular expression"),
-        (["-o", EXAMPLES / "softmax.tg"], 2, "would take the place of softmax.tg"),
+        (["-o", EXAMPLES / "softmax.tg"], 2, "would take the place of the input"),
     ],
 )
 def test_refusals(words, status, message, tmp_path, monkeypatch):

@@ -13,7 +13,8 @@ from tensorglass.explore.drawing.compute import to_dot
 from tensorglass.explore.rule_checking import Counterexample, RuleCheck, check_rule
 from tensorglass.explore.statistics import Stats, stats
 from tensorglass.explore.trees import print_tree
-from tensorglass.formats.files import load, parse, save
+from tensorglass.formats.files import load, parse
+from tensorglass.formats.writing import save
 from tensorglass.frontend.builder import Builder
 from tensorglass.frontend.scheduled import ScheduledKernel
 from tensorglass.frontend.tensor import Tensor

@@ -17,7 +17,7 @@ import numpy as np
 from platformdirs import user_cache_path
 from xxhash import xxh3_128, xxh3_128_digest
 
-from tensorglass.formats.files import replacing
+from tensorglass.formats.writing import replacing
 from tensorglass.ir.attributes import parts_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module

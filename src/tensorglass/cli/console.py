@@ -14,10 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorglass.compiler import NATIVE_BACKENDS
-from tensorglass.formats.files import Choice, choose, modules_of, read_bytes, read_stream, replacing
+from tensorglass.formats.files import Choice, choose, explaining, modules_of, read_bytes, read_stream
 from tensorglass.formats.hlo.finding import Found
+from tensorglass.formats.writing import Format, writing
 from tensorglass.ir.errors import Error
-from tensorglass.ir.locations import printable
+from tensorglass.ir.locations import Location, printable
 from tensorglass.ir.modules import Module
 
 FAILED, ERROR = 1, 2
@@ -52,20 +53,31 @@ size_option = click.option(
 )
 
 
-def write_text(text: str, output: str = "-") -> None:
+def print_text(text: str) -> None:
+    click.echo(("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text).encode(), nl=False)
+
+
+def write_text(text: str, output: str, format: Format) -> None:
     """To a file, or for `-` to standard output."""
     if output == "-":
-        click.echo(("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text).encode(), nl=False)
+        print_text(text)
         return
-    with replacing(output) as file:
+    with writing(output, format) as file:
         file.write(text.encode())
+
+
+def _read_standard_input(name: str) -> bytes:
+    if sys.stdin is None:
+        raise Error("cannot read it: it is closed", Location(name))
+    with explaining("read", name):
+        return read_stream(sys.stdin.buffer, name)
 
 
 def read_modules(file: str) -> tuple[list[Found], str]:
     """Also returns the name that errors give the file."""
     name = "<stdin>" if file == "-" else file
     path = None if file == "-" else Path(file)
-    held = [read_bytes(file) if path else read_stream(sys.stdin.buffer, name)]  # so that it can be let go
+    held = [read_bytes(file) if path else _read_standard_input(name)]  # so that it can be let go
     if len(held[0]) < _LONG_READ:
         return modules_of(held.pop(), name, path), name
     gc.disable()  # a command makes little garbage, and each search for some would walk the whole graph

@@ -1,16 +1,16 @@
 """`tensorglass draw`."""
 
-from pathlib import PurePath
-
 import click
 
 from tensorglass.cli.console import backend_option, module_option, read_module, threads_option, write_text
+from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import STAGES
 from tensorglass.explore.drawing.compute import DETAILS, Colours, drawing
 from tensorglass.explore.drawing.dot import render
 from tensorglass.explore.drawing.transforms import transforms_of
 from tensorglass.explore.lineage import Lineage
-from tensorglass.formats.files import Choice, replacing
+from tensorglass.formats.files import Choice
+from tensorglass.formats.writing import Format, suffixes_of, writing
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.matching.matches import find
@@ -40,8 +40,10 @@ def draw(
     threads: int | None,
 ) -> None:
     """Draw a program's graph, or a kernel's schedule. No Graphviz need be installed."""
-    format = "dot" if output == "-" else PurePath(output).suffix.lower().removeprefix(".")
-    if format not in ("dot", "svg", "png"):
+    if output != "-":
+        check_outputs([output], file)
+    format = Format.DOT if output == "-" else suffixes_of(output).format
+    if format is None or format not in (Format.DOT, Format.SVG, Format.PNG):
         raise click.UsageError("the name of the output must end in .dot, .svg or .png")
     if transforms and (around or color):
         raise click.UsageError("--transforms draws a schedule, so it takes neither --around nor --color")
@@ -52,11 +54,11 @@ def draw(
         if transforms
         else drawing(lineage, shown, detail, around, _colours(color, lineage, shown))
     )
-    if format == "dot":
-        write_text(dot, output)
+    if format is Format.DOT:
+        write_text(dot, output, format)
         return
-    picture = render(dot, format)
-    with replacing(output) as target:
+    picture = render(dot, format.name.lower())
+    with writing(output, format) as target:
         target.write(picture)
 
 

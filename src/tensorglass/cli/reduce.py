@@ -1,5 +1,6 @@
 """`tensorglass reduce`."""
 
+import os
 import re
 import sys
 from contextlib import suppress
@@ -18,12 +19,13 @@ from tensorglass.cli.console import (
     write_json,
 )
 from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
+from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import BACKENDS
 from tensorglass.explore.cases import Case
 from tensorglass.explore.failures import CommandFailure, OurFailure
 from tensorglass.explore.reduction import Failure, Reduction, with_fixed_sizes
-from tensorglass.foreign.dialects import is_foreign
 from tensorglass.formats.files import Choice
+from tensorglass.formats.writing import Format, format_for, program_format
 from tensorglass.ir.errors import counted
 from tensorglass.ir.locations import printable
 from tensorglass.passes.applying import typed_if_possible
@@ -78,17 +80,18 @@ def reduce(
     """
     if (pattern and not command) or (command and scripts):
         raise click.UsageError("--match is for a command, and --rules for when there is none")
-    path, options = Path(output), {"threads": threads, "rules": rules_to_run(scripts, fast_math)}
-    arrays = None if path.suffix == ".tg" else Path(f"{output}.npz")
-    for given in {Path(x).resolve() for x in (file, inputs, *scripts) if x} & {
-        x.resolve() for x in (path, arrays) if x
-    }:
-        raise click.UsageError(f"the output would take the place of {given.name}; name another with -o")
+    path = Path(output)
+    format = format_for(path, [Format.HLO, Format.TG])
+    arrays = Path(f"{output}.npz") if format is Format.HLO else None
+    files = [str(x) for x in (path, arrays) if x]
+    check_outputs(files, file, [inputs, *scripts, *filter(os.path.isfile, command)], prints=as_json)
+    if arrays:
+        format_for(arrays, [Format.NPZ])
+    options = {"threads": threads, "rules": rules_to_run(scripts, fast_math)}
     failure: Failure = CommandFailure(command, path.name, pattern) if command else OurFailure(backend, options)
     program = typed_if_possible(read_module(file, module)).pruned()
+    program_format(program, path, format)  # not every program can be written as HLO
     start = Case(program, call_for(Signature(program), inputs, sizes).arguments)
-    if arrays and is_foreign(program):
-        raise click.UsageError("an imported model is written as .tg text, so name the output accordingly")
     start = (with_fixed_sizes(start) or start) if arrays else start  # HLO has no symbolic ones
     reduction = Reduction(start, failure, timeout, _show_progress)
     if not reduction.description:
@@ -98,7 +101,6 @@ def reduce(
     with suppress(KeyboardInterrupt):  # the smallest so far is worth having
         reduction.run()
     (case := reduction.case).write(path, arrays)
-    files = [str(x) for x in (path, arrays) if x]
     if as_json:
         nodes = {"nodes_before": start.size, "nodes_after": case.size}
         return write_json({"failure": reduction.description, **nodes, "trials": reduction.trials, "files": files})

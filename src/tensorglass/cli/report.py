@@ -3,9 +3,11 @@
 import click
 
 from tensorglass.cli.console import backend_option, module_option, read_module, size_option, threads_option, write_text
+from tensorglass.cli.outputs import check_outputs
 from tensorglass.explore.report.data import Report
 from tensorglass.explore.report.page import page
 from tensorglass.formats.files import Choice
+from tensorglass.formats.writing import Format, format_for
 
 
 @click.command()
@@ -20,4 +22,8 @@ def report(
     file: str, module: Choice, output: str, profile: bool, sizes: dict[str, int], backend: str, threads: int | None
 ) -> None:
     """Write everything about a program on one page, which works offline."""
-    write_text(page(Report(read_module(file, module), sizes, threads, profile, backend).data()), output)
+    if output != "-":
+        check_outputs([output], file)
+        format_for(output, [Format.HTML])
+    data = Report(read_module(file, module), sizes, threads, profile, backend).data()
+    write_text(page(data), output, Format.HTML)

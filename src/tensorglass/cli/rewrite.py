@@ -1,15 +1,28 @@
 """`tensorglass rewrite`."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import click
 
-from tensorglass.cli.console import FAILED, json_option, module_option, read_module, write_json, write_text
+from tensorglass.cli.console import (
+    FAILED,
+    json_option,
+    module_option,
+    read_module,
+    read_modules,
+    write_json,
+    write_text,
+)
 from tensorglass.cli.options import fast_math_option, rules_in
+from tensorglass.cli.outputs import check_outputs, is_same_file
 from tensorglass.explore.rule_checking import check_firings
-from tensorglass.formats.files import Choice, is_hlo
+from tensorglass.formats.files import Choice, choose, is_hlo
+from tensorglass.formats.in_place import EditedFile
+from tensorglass.formats.writing import Format, format_for, program_format, program_text
 from tensorglass.ir.locations import printable
+from tensorglass.ir.modules import Module
 from tensorglass.matching.nearest import explain
 from tensorglass.passes import applying
 from tensorglass.passes.simplification import GENERAL_RULES
@@ -40,14 +53,20 @@ def rewrite(
 ) -> None:
     """Apply rewrite rules, and say how often each fired.
 
-    OUT is HLO if FILE is, and otherwise .tg text, unless its name ends in .tg or .hlo.
+    OUT is HLO if FILE is, and otherwise .tg text, unless its name ends in .tg or .hlo. If OUT is FILE, only the
+    module is replaced, and all the text around it is kept.
     """
     if as_json and output == "-":
         raise click.UsageError("--json and -o - would both write to standard output")
+    is_in_place = output != "-" and is_same_file(file, output)
+    if output != "-":
+        check_outputs([output], None if is_in_place else file, scripts, prints=as_json)
+    if is_in_place:
+        original, write = _open_in_place(output, module)
+    else:
+        original, write = _open(file, module, output)
     rules = rules_in(scripts)
-    if Path(output).suffix.lower() in (".onnx", ".pt2"):
-        raise click.UsageError("an imported model is written as .tg text, so name the output accordingly")
-    before = applying.typed(read_module(file, module))
+    before = applying.typed(original)
     result = applying.rewrite(before, rules or None, fast_math=fast_math, once=once)
     fired = [rule for rule in rules or GENERAL_RULES if result.counts.get(rule.name)]
     known = replace(before, functions={**before.functions, **result.module.functions})
@@ -56,8 +75,7 @@ def rewrite(
         click.echo(str(verdict), err=True)
         if not verdict:
             context.exit(FAILED)
-    as_hlo = {".tg": False, ".hlo": True}.get(Path(output).suffix, is_hlo(before))
-    write_text(result.module.hlo() if as_hlo else result.module.text(constants=True), output)
+    write(result.module)
     if as_json:
         write_json({"counts": dict(result.counts)})
     for rule in () if as_json else rules or fired:
@@ -67,3 +85,22 @@ def rewrite(
             click.echo(explain(rule, before) + "\n", err=True)
     if not (as_json or rules or fired):
         click.echo("no rule fired", err=True)
+
+
+def _open(file: str, choice: Choice, output: str) -> tuple[Module, Callable[[Module], None]]:
+    """Read the module. Also returns a function that writes the result to another file, or prints it."""
+    if output != "-":
+        format_for(output, [Format.TG, Format.HLO])  # reading may take long
+    module = read_module(file, choice)
+    format = program_format(module, output, Format.HLO if is_hlo(module) else Format.TG)
+    return module, lambda result: write_text(program_text(result, format), output, format)
+
+
+def _open_in_place(file: str, choice: Choice) -> tuple[Module, Callable[[Module], None]]:
+    """Read the module. Also returns a function that puts the result in its place."""
+    edited = EditedFile(file)
+    modules, name = read_modules(file)
+    module = choose(modules, choice, name)
+    chosen = next(found for found in modules if found.module is module)
+    edited.format_of(chosen)  # so that a refusal comes before the work
+    return module, partial(edited.replace, modules, chosen)

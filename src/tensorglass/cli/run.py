@@ -18,10 +18,12 @@ from tensorglass.cli.console import (
     write_table,
 )
 from tensorglass.cli.options import call_for, inputs_option
+from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import BACKENDS, Compilation
 from tensorglass.explore import profiles, samples
 from tensorglass.explore.verification import Coverage, bound_for, compare_all, coverage_of
 from tensorglass.formats.files import Choice
+from tensorglass.formats.writing import Format, format_for
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.locations import without_folder
@@ -59,6 +61,9 @@ def run(
     """Compile a program and run it."""
     if backend == "interpreter" and (verify or profile):
         raise click.UsageError("--verify and --profile are for native code, not for the interpreter")
+    if output:
+        check_outputs([output], file, [inputs], prints=True)
+        format_for(output, [Format.NPZ])
     compilation = Compilation(read_module(file, module), backend, threads=threads)
     call = call_for(compilation.signature, inputs, sizes)
     report: dict[str, Any] = {"sizes": {str(symbol): size for symbol, size in call.sizes.items()}}

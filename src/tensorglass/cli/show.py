@@ -2,7 +2,7 @@
 
 import click
 
-from tensorglass.cli.console import backend_option, module_option, read_module, threads_option, write_text
+from tensorglass.cli.console import backend_option, module_option, print_text, read_module, threads_option
 from tensorglass.compiler import STAGES, Compilation
 from tensorglass.explore.stages import stage_text
 from tensorglass.explore.trees import tree_text
@@ -40,4 +40,4 @@ def show(
             text = compilation.assembly.text
         case _:
             text = compilation.target.assembly(compilation.assembly.text).expandtabs()
-    write_text(text)
+    print_text(text)

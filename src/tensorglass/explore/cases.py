@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorglass.backends.arguments import type_of
 from tensorglass.expressions import graph
-from tensorglass.formats.files import replacing
+from tensorglass.formats.writing import Format, program_format, program_text, writing
 from tensorglass.ir.attributes import map_parts
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter
@@ -37,11 +37,12 @@ class Case:
 
     def write(self, path: Path, inputs: Path | None) -> None:
         """`.tg` text holds the inputs itself, as the defaults of its parameters."""
-        text = self._with_defaults().text(constants=True) if path.suffix == ".tg" else self.module.hlo()
+        format = program_format(self.module, path, Format.HLO)
+        text = program_text(self._with_defaults() if format is Format.TG else self.module, format)
         if inputs:
-            with replacing(inputs) as file:
+            with writing(inputs, Format.NPZ) as file:
                 np.savez(file, *arrays_in(tuple(self.arguments)))
-        with replacing(path) as file:
+        with writing(path, format) as file:
             file.write(text.encode())
 
     def _with_defaults(self) -> Module:

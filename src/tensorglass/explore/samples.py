@@ -10,7 +10,8 @@ import numpy as np
 from tensorglass.backends.room import Claim, need_room
 from tensorglass.backends.shapes import inputs_in, value_of
 from tensorglass.backends.signature import Call, Signature, assemble, call_error, defaults_of
-from tensorglass.formats.files import explaining, replacing
+from tensorglass.formats.files import explaining
+from tensorglass.formats.writing import Format, writing
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error, counted
@@ -103,5 +104,5 @@ def _with_dtype(array: Array, dtype: DType) -> Array:
 
 
 def write_outputs(path: str | os.PathLike[str], outputs: Sequence[Array]) -> None:
-    with replacing(path) as file:
+    with writing(path, Format.NPZ) as file:
         np.savez(file, *outputs)

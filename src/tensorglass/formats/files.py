@@ -1,4 +1,4 @@
-"""Reading a program in whichever format it is in, and saving one."""
+"""Reading a program in whichever format it is in."""
 
 import gc
 import gzip
@@ -6,16 +6,14 @@ import io
 import lzma
 import os
 import re
-import shutil
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorglass.formats import onnx, stablehlo, torch
-from tensorglass.formats.hlo.finding import Found, find_modules, resembles_hlo
+from tensorglass.formats.hlo.finding import Found, Span, find_modules, resembles_hlo
 from tensorglass.formats.hlo.reader import Progress
 from tensorglass.formats.tg.parser import parse_tg
 from tensorglass.ir.errors import Error
@@ -27,6 +25,8 @@ from tensorglass.system.resources import free_memory
 
 _STARTS_AS_TG = re.compile(r"(?:\s|#[^\n]*+)*+(?:tensorglass\s+\d|(?:def|kernel)\s*@|type\s+\w|attributes\s*\{|\Z)")
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7": lzma.open}
+_COMPRESSION_SUFFIXES = {b"\x1f\x8b": ".gz", b"\xfd7": ".xz"}
+_TG_COMMENTS = re.compile(r"(?:\s|#[^\n]*+)*+")
 _PIECE = 4 << 20
 _FROM_OBJECTS: dict[str, Callable[[Any], Module]] = {
     "ModelProto": onnx.from_model,
@@ -82,6 +82,22 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return decode(data.read(0, len(data)) if isinstance(data, DataFile) else data, os.fspath(path))
 
 
+def compression_of(path: str) -> str:
+    """The suffix that goes with the way in which a file is compressed. It is empty if the file is not."""
+    with explaining("read", path), open(path, "rb") as file:
+        return _COMPRESSION_SUFFIXES.get(file.read(2), "")
+
+
+def first_bytes(path: str, count: int) -> bytes:
+    """The start of a regular file, decompressed. It is empty if the compression is damaged."""
+    with explaining("read", path), open(path, "rb") as file:
+        decompressor = _DECOMPRESSORS.get(file.read(2))
+        file.seek(0)
+        with suppress(gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError):
+            return bytes((decompressor(file) if decompressor else file).read(count))
+    return b""
+
+
 def read_stream(stream: BinaryIO, file: str, length: int = 0) -> bytes:
     """It is decompressed, if it is compressed."""
     data = _read_within_limits(stream, file, length)
@@ -132,12 +148,12 @@ def modules_in(text: str, file: str, progress: Progress | None = None) -> list[F
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise NotAProgram("there is no program here: it is empty", Location(file))
-    if stablehlo.LOOKS_LIKE.match(text):
+    if is_converted := bool(stablehlo.LOOKS_LIKE.match(text)):
         text, file = stablehlo.to_hlo(text, file), f"{file} (as HLO)"
     try:
         with _no_collection():
             if _STARTS_AS_TG.match(text):
-                return [Found((module := parse_tg(text, file)).name, module)]
+                return [Found((module := parse_tg(text, file)).name, module, _span_of_tg(text))]
             found = list(find_modules(text, file, progress))
     except Error as refusal:
         raise refusal.at(Location(file)) from None
@@ -145,7 +161,20 @@ def modules_in(text: str, file: str, progress: Progress | None = None) -> list[F
         raise Error("brackets are nested too deeply", Location(file)) from None
     if isinstance(error := found[0].module, Error) and not (found[0].name or resembles_hlo(text)):
         raise NotAProgram("this is not HLO, StableHLO or .tg text", error.location, [f"as HLO, {error.message}"])
-    return found
+    return [x._replace(span=None) for x in found] if is_converted else found
+
+
+def _span_of_tg(text: str) -> Span:
+    """All the text but the comments before it and the lines of comments after it."""
+    comments = _TG_COMMENTS.match(text)
+    assert comments
+    end = len(text)
+    while end > comments.end():
+        line_start = text.rfind("\n", 0, end) + 1
+        if not _TG_COMMENTS.fullmatch(text, line_start, end):
+            break
+        end = line_start - 1
+    return Span.of(text, comments.end(), max(end, comments.end()))
 
 
 def choose(found: Sequence[Found], choice: Choice, file: str) -> Module:
@@ -174,12 +203,6 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def save(module: Module, path: str | os.PathLike[str]) -> None:
-    """Write a module as `.tg` text, with all its constants."""
-    with replacing(path) as file:
-        file.write(module.text(constants=True).encode())
-
-
 @contextmanager
 def explaining(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn the system's errors about a file into ours."""
@@ -187,23 +210,3 @@ def explaining(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except OSError as error:
         raise Error(f"cannot {action} it: {error.strerror or error}", Location(os.fspath(path))) from None
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    with explaining("write", path):
-        target = Path(path).resolve()
-        if target.exists() and not target.is_file():  # a device or a pipe, which must stay what it is
-            with target.open("wb") as file:
-                yield file
-            return
-        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with draft.open("xb") as file:
-                if target.exists():  # before any of a private file's content is there
-                    shutil.copymode(target, draft)
-                yield file
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)

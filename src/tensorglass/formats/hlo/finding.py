@@ -12,10 +12,43 @@ from tensorglass.ir.modules import Module
 _MENTION = re.compile(rf"(?<![\w.-])HloModule[ \t]+%?({NAME})(?=:?[ \t]*(?:$|//|,\s*[\w-]+=|ENTRY\b))", re.MULTILINE)
 
 
+class Span(NamedTuple):
+    """Where a module lies in its file.
+
+    Lines count from 0. Places in a line count from its end, so they hold with or without a logger's prefix.
+    """
+
+    first_line: int
+    first_rest: int
+    """The number of characters from the start of the module to the end of that line."""
+    last_line: int
+    last_rest: int
+    """The number of characters that follow the module on its last line."""
+    last_length: int
+    """The length of that line, without the prefix."""
+
+    @staticmethod
+    def of(text: str, start: int, end: int, first_line: int | None = None) -> "Span":
+        """The span of `text[start:end]`. Give `first_line` if it is known, which saves counting from the top."""
+        if first_line is None:
+            first_line = text.count("\n", 0, start)
+        last_line = first_line + text.count("\n", start, end)
+        last_line_end = _line_end(text, end)
+        last_length = last_line_end - (text.rfind("\n", 0, end) + 1)
+        return Span(first_line, _line_end(text, start) - start, last_line, last_line_end - end, last_length)
+
+
+def _line_end(text: str, position: int) -> int:
+    end = text.find("\n", position)
+    return end if end >= 0 else len(text)
+
+
 class Found(NamedTuple):
     name: str
     module: Module | Error
     """One that cannot be read does not hide the others."""
+    span: Span | None = None
+    """None unless it was read straight from HLO or `.tg` text."""
 
 
 def find_modules(text: str, file: str, progress: Progress | None = None) -> Iterator[Found]:
@@ -27,9 +60,10 @@ def find_modules(text: str, file: str, progress: Progress | None = None) -> Iter
     while True:
         start = reader.skip()
         header = _MENTION.match(reader.text, start)
+        first_line = reader.location(start).line - 1
         try:
             module = reader.module()
-            yield Found(module.name, module)
+            yield Found(module.name, module, Span.of(reader.text, start, reader.module_end, first_line))
         except Error as error:
             yield Found(header[1] if header else "", error)
             reader.position = start + 1

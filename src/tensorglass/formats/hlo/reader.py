@@ -50,6 +50,8 @@ class Reader(Lexicon):
         self._literals: dict[tuple[str, str], Any] = {}
         self._functions: dict[str, Function] = {}
         self._anonymous: dict[str, int] = {}
+        self.module_end = 0
+        """Where the last module that was read ends, before any blanks and comments."""
 
     def module(self) -> Module:
         """It ends where the text does or, once it has its entry, at whatever is not a computation."""
@@ -64,6 +66,7 @@ class Reader(Lexicon):
             if is_entry and entry:
                 raise self.error(f"a second ENTRY, after %{entry}", start)
             last = self._computation()
+            self.module_end = self.position
             entry = last if is_entry else entry
         # As in XLA, the last computation is the entry. But a dump that was cut between two also lacks its ENTRY.
         if not entry and "entry_computation_layout" in attributes and not self._fits(last, attributes):

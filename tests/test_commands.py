@@ -44,6 +44,11 @@ def test_examples_verify_and_profile(name):
     assert "models.py:" in result.stdout
 
 
+@pytest.mark.parametrize("line", ["run -", "stats -", "why - c", "report - -o -", "bisect -", "reduce -"])
+def test_a_misspelt_size_is_an_error(line):
+    assert_one_error(command(*line.split(), "--size", "m=3", input=DIFFERENCE), "the program has no size m")
+
+
 def test_run_as_json():
     report = json.loads(command("run", SOFTMAX, "--size", "n=300", "--verify", "--profile", "--json").stdout)
     assert (report["sizes"], report["outputs"][0]["type"]) == ({"rows": 16, "n": 300}, "f32[16, 300]")

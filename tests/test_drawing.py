@@ -105,6 +105,7 @@ def test_colour_maps():
     dot, multiply, reshape, other_reshape, tanh, other_dot = fills(lambda node: node.op != "tanh" and node.op)
     assert (dot, reshape, tanh) == (other_dot, other_reshape, plain)
     assert len({dot, multiply, reshape, tanh}) == 4
+    assert fills({"%hidden": "red"}) == fills({"hidden": "red"}) != fills({})
     assert fills({"y": '"]; not a colour'})[-1].startswith("#")
 
 
@@ -225,6 +226,9 @@ def test_mistakes_on_the_command_line(draw, tmp_path, arguments, output, message
     [
         {"detail": "all"},
         {"colors": ["red"]},
+        {"colors": {"hiden": "red"}},
+        {"colors": {3: "red"}},
+        {"colors": {tg.parse(LAYER).entry.result: "red"}},
         {"around": tg.parse(LAYER).entry.result},
         {"around": 3},
         {"transforms": "y", "around": "y"},

@@ -80,6 +80,11 @@ IN_PYTHON = [
     (p.compare(p.constant(), p.parameter(2), direction="EQ"), ""),
     (p.compare(p.constant(), p.parameter(2), direction="EQ", either_order=True), "same"),
     (p.compare(direction=p.value("NE") | p.value("LE")), "below"),
+    (p.eq(), "same"),
+    (p.le(p.parameter(2), p.constant()), "below"),
+    (p.eq(p.constant(), p.parameter(2)), ""),
+    (p.eq(p.constant(), p.parameter(2), either_order=True), "same"),
+    (p.parameter() & p.layout(), "only x w s"),
     (p.scalar_constant(), "one whole fraction tenth minus"),
     (p.scalar_constant(1), "one whole"),
     (p.scalar_constant(1.0), "one whole"),
@@ -115,6 +120,9 @@ IN_TEXT = [
     ("ordered add(dot, broadcast)", ""),
     ("compare(constant, parameter, direction=EQ)", "same"),
     ("compare(constant, parameter)", ""),
+    ("(eq | le)(constant, parameter)", "same"),
+    ("le(parameter, _) | ne | gt", "below"),
+    ("parameter & !layout", "parts"),
     ("unordered compare(constant, parameter)", "same below"),
     ("(add | multiply | subtract)(add, %sum)", "twice again"),
     ("_($x, $x)", "twice"),
@@ -171,6 +179,20 @@ def test_every_op_has_a_constructor():
         spelling = name.replace("-", "_")
         assert str(getattr(p, spelling if hasattr(p, spelling) else spelling + "_")()) == name
     assert all(hasattr(p, name) for name in p.__all__) and len(set(p.__all__)) == len(p.__all__)
+
+
+@pytest.mark.parametrize("direction", ["EQ", "NE", "LT", "LE", "GT", "GE"])
+def test_each_comparison_has_a_shorthand(direction):
+    name = direction.lower()
+    assert getattr(p, name)(A, B) == p.compare(A, B, direction=direction)
+    assert p.parse(f"{name}($a, $b)") == p.parse(f"compare($a, $b, direction={direction})")
+
+
+def test_mistakes_in_the_attributes_of_a_constructor():
+    with pytest.raises(tg.Error, match="is it lhs_contracting_dims"):
+        p.dot(lhs_contracting_dim=[1])
+    with pytest.raises(tg.Error, match="has its direction already"):
+        p.eq(direction="LT")
 
 
 def test_identity_and_predicates():
@@ -274,6 +296,7 @@ def test_a_list_of_many_operands():
         ("add(_) _", ":1:8: expected the end"),
         ("dtype(f33)", "f33 is not a dtype"),
         ("dot(lhs_contracting_dim=[1])", "is it lhs_contracting_dims"),
+        ("eq(direction=LT)", "direction is given twice"),
         ("rank(-1)", "whole number"),
         ("rank", "rank cannot take"),
         ('containing("(")', "not a regular expression"),

@@ -1,5 +1,6 @@
 """What a release has promised keeps working. Nothing in `promises/` may be changed or removed, only added to."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ STORED = sorted(Path(__file__).parent.glob("promises/version_*/*.tg"))
 @pytest.mark.filterwarnings("ignore:os.fork")
 def test_the_public_names_signatures_commands_flags_and_json_keys():
     promised, current = set(public_interface.PROMISED.read_text().splitlines()), public_interface.everything()
-    assert sorted(promised - current) == [], "these were promised"
+    without_defaults = {re.sub(r"=.*\)$", ")", line) for line in current}  # an argument may become optional
+    assert sorted(promised - current - without_defaults) == [], "these were promised"
     assert sorted(current - promised) == [], "to promise these for good, run tests/public_interface.py"
 
 

@@ -1,7 +1,8 @@
 """Patterns on nodes, types and layouts, which describe themselves and can say why they miss.
 
 There is a constructor for every op, such as `add` or `get_tuple_element`, with a final underscore where
-the name is a keyword of Python's. Wherever a pattern is wanted, its text will do.
+the name is a keyword of Python's, and for each direction of `compare`, such as `eq`. Wherever a pattern
+is wanted, its text will do.
 """
 
 from collections.abc import Callable
@@ -41,13 +42,14 @@ from tensorglass.matching.type_patterns import (
     tuple_type,
     typed,
 )
-from tensorglass.matching.value_patterns import containing, field, value
+from tensorglass.matching.value_patterns import containing, field, hlo, value
 
 __all__ = [
     "Pattern", "all_of", "any_of", "anything", "array", "attribute", "capture", "compatible", "containing", "dense",
-    "dense_array", "dtype", "effectively_scalar", "effectively_scalar_constant", "equal", "field", "is_node", "layout",
-    "many", "named", "one_use", "one_user", "op", "operand", "operand_count", "operands", "parse", "rank", "satisfies",
-    "scalar", "scalar_constant", "shape", "subtype", "through", "tuple_type", "typed", "value",
+    "dense_array", "dtype", "effectively_scalar", "effectively_scalar_constant", "equal", "field", "hlo", "is_node",
+    "layout", "many", "named", "one_use", "one_user", "op", "operand", "operand_count", "operands", "parse", "rank",
+    "satisfies", "scalar", "scalar_constant", "shape", "subtype", "through", "tuple_type", "typed",
+    "value",
 ]  # fmt: skip
 __all__ += sorted(CONSTRUCTORS)
 globals().update(CONSTRUCTORS)

@@ -18,12 +18,13 @@ from tensorglass.cli.console import (
 )
 from tensorglass.explore import reasons
 from tensorglass.explore.lineage import Lineage
-from tensorglass.explore.measures import Ruler
+from tensorglass.explore.measures import Ruler, verify_sizes
 from tensorglass.explore.pass_dumps import History, trace
 from tensorglass.formats.files import Choice
 from tensorglass.ir.errors import counted
 from tensorglass.ir.locations import printable
 from tensorglass.ir.units import in_bytes
+from tensorglass.passes.applying import typed_if_possible
 
 _MOST_LISTED = 6
 
@@ -75,6 +76,9 @@ def why(
 
 
 def _from_a_program(lineage: Lineage, wanted: Sequence[str], ruler: Ruler) -> _Answer:
+    if ruler.given:
+        compiled = [] if lineage.obstacle else [lineage.compilation.fused]
+        verify_sizes(ruler.given, [typed_if_possible(lineage.module), *compiled])
     stories = [reasons.story(lineage, name) for name in wanted]
     verdict = reasons.verdict(lineage, wanted[0], wanted[1], ruler) if len(wanted) > 1 else None
     return _Answer(stories, [None] * len(wanted), verdict, lineage.obstacle)
@@ -85,6 +89,7 @@ def _from_a_folder(folder: str, wanted: Sequence[str], module: Choice, ruler: Ru
     found = trace(folder, wanted, module)
     files = [found.last_common_file or history.last_file for history in found.histories]
     lineages = {file: Lineage(read_module(file, None)) for file in dict.fromkeys(files)}
+    verify_sizes(ruler.given, [lineage.module for lineage in lineages.values()])
     stories = [reasons.story(lineages[x], name, with_ours=False) for x, name in zip(files, wanted, strict=True)]
     if len(wanted) == 1 or not found.last_common_file:
         return _Answer(stories, found.histories, None)

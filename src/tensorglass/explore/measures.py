@@ -1,12 +1,27 @@
 """Counting elements and bytes where sizes may be symbolic."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from tensorglass.explore.samples import DEFAULT_SIZE
 from tensorglass.ir import sizes
+from tensorglass.ir.errors import Error
+from tensorglass.ir.modules import Module
 from tensorglass.ir.sizes import Dynamic, Size
+from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import BufferType, TensorType, TupleType, Type
+
+
+def verify_sizes(given: Mapping[str, int], modules: Sequence[Module]) -> None:
+    """Refuse the name of a size that is in none of the types of these modules."""
+    if not given:
+        return
+    types = {node.type for module in modules for function in module.functions.values() for node in function.nodes}
+    known = sorted({str(symbol) for type in types for symbol in symbols_in(type)})
+    for name in given:
+        if name not in known:
+            notes = [f"its sizes are {', '.join(known)}"] if known else []
+            raise Error(f"the program has no size {name}", modules[0].entry.location, notes)
 
 
 class Ruler:

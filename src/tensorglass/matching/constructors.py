@@ -4,7 +4,8 @@ import keyword
 from collections.abc import Callable
 from typing import Any
 
-from tensorglass.matching.node_patterns import op
+from tensorglass.ir.errors import Error
+from tensorglass.matching.node_patterns import COMPARISONS, op
 from tensorglass.matching.patterns import Pattern, all_of
 from tensorglass.primitives import OPS
 from tensorglass.primitives.opaque import OPAQUE_OPS
@@ -24,4 +25,16 @@ def _constructor(name: str) -> Callable[..., Pattern]:
     return construct
 
 
+def _comparison(name: str, direction: str) -> Callable[..., Pattern]:
+    def construct(*operands: Any, either_order: bool = False, **attributes: Any) -> Pattern:
+        if "direction" in attributes:
+            raise Error(f"{name} has its direction already; compare takes any")
+        return op("compare", *operands, either_order=either_order, direction=direction, **attributes)
+
+    construct.__name__ = construct.__qualname__ = name
+    construct.__doc__ = f"A pattern for the op compare, with the direction {direction}."
+    return construct
+
+
 CONSTRUCTORS = {construct.__name__: construct for construct in map(_constructor, [*OPS, *OPAQUE_OPS])}
+CONSTRUCTORS |= {name: _comparison(name, direction) for name, direction in COMPARISONS.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
 from textwrap import indent
 from typing import Any, NamedTuple, Protocol
 
@@ -95,6 +96,13 @@ def merit(assessment: Assessment) -> tuple[bool, int, int]:
 def best_of(heading: str, labels: Sequence[object], attempts: Sequence[Assessment]) -> Assessment:
     best = max(attempts, key=merit)
     return Assessment(best.score, (Choice(heading, labels, attempts, best),), best.captures) if best.faults else best
+
+
+def suggestion(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
+    """The known names that a misspelt one may stand for, as the end of a message."""
+    longer = sorted(name for name in known if len(word) > 2 and name.startswith(word.lower()))
+    alike = longer[:3] or get_close_matches(word.lower(), known, 1, cutoff)
+    return f"; is it {' or '.join(alike)}?" if alike else ""
 
 
 def shown(subject: Any) -> str:

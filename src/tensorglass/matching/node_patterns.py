@@ -8,7 +8,8 @@ from tensorglass.expressions import SURFACE
 from tensorglass.formats.tg.spelling import name_text, string, value_text
 from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.nodes import Node
-from tensorglass.matching.faults import Assessment, Captures, Fault, Place, brief, merit, shown
+from tensorglass.matching.faults import Assessment, Captures, Fault, Place, brief, merit, shown, suggestion
+from tensorglass.matching.hlo_values import interpreted
 from tensorglass.matching.lists import Listed, items_text
 from tensorglass.matching.patterns import (
     ANYTHING,
@@ -23,12 +24,14 @@ from tensorglass.matching.patterns import (
     solve_any,
 )
 from tensorglass.matching.type_patterns import need_count
-from tensorglass.matching.value_patterns import constant_data, data_words, interpreted, is_everywhere, value
+from tensorglass.matching.value_patterns import constant_data, data_words, is_everywhere, value
 from tensorglass.primitives import OPS
 from tensorglass.primitives.attributes import REQUIRED
 from tensorglass.primitives.opaque import OPAQUE_OPS
 
 KNOWN_OPS = frozenset([*OPS, *OPAQUE_OPS, *SURFACE, "literal"])
+COMPARISONS = {direction.lower(): direction for direction in ("EQ", "NE", "LT", "LE", "GT", "GE")}
+"""The shorthands for `compare`, each with its direction."""
 PASSED_BY_DEFAULT = ("bitcast", "convert", "copy", "reshape")
 
 
@@ -134,7 +137,16 @@ def op(name: str, /, *operands: Any, either_order: bool = False, **attributes: A
     """A node of any op, even one that tensorglass does not know. With no operands given, it may have any."""
     if not isinstance(name, str):
         raise Error(f"op takes a name, not {type(name).__name__}")
+    for attribute_name in attributes:
+        verify_attribute(name, attribute_name)
     return applied(has_op(name), operands, attributes, either_order)
+
+
+def verify_attribute(op: str, name: str) -> None:
+    """Refuse a misspelt name. A dump may have any attribute, so it must be very like one of the op's own."""
+    known = OPS[op].attributes if op in OPS else {}
+    if name not in known and (advice := suggestion(name, known, 0.85)):
+        raise Error(f"{op} has no attribute {name}{advice}")
 
 
 def operands(*patterns: Any, either_order: bool = False) -> Pattern:

@@ -2,17 +2,30 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection
-from difflib import get_close_matches
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import chain, repeat
+from typing import Any
 
+from tensorglass.formats.hlo.attributes import read_attribute
+from tensorglass.formats.hlo.lexicon import STRING, Lexicon
 from tensorglass.formats.scanner import T
 from tensorglass.formats.tg.values import WORD, ValueParser
+from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.dtypes import DTYPES
 from tensorglass.ir.errors import Error
 from tensorglass.matching import lists, node_patterns, type_patterns, value_patterns
-from tensorglass.matching.node_patterns import KNOWN_OPS, applied, commutes, has_op
+from tensorglass.matching.faults import suggestion
+from tensorglass.matching.hlo_values import interpreted
+from tensorglass.matching.node_patterns import (
+    COMPARISONS,
+    KNOWN_OPS,
+    Applied,
+    applied,
+    commutes,
+    has_op,
+    verify_attribute,
+)
 from tensorglass.matching.patterns import ANYTHING, AnyOf, Capture, Pattern, all_of, any_of
 from tensorglass.primitives import OPS
 
@@ -43,10 +56,11 @@ _TYPE_WORDS: dict[str, tuple[Callable[..., Pattern], list[str]]] = {
 }
 _WORDS: dict[str, tuple[Callable[..., Pattern], list[str]]] = {
     **_TYPE_WORDS,
-    "attribute": (node_patterns.attribute, ["name", "value_pattern"]),
+    "attribute": (node_patterns.attribute, ["name", "attribute_value"]),
     "containing": (value_patterns.containing, ["string"]),
     "effectively_scalar_constant": (node_patterns.effectively_scalar_constant, ["value"]),
     "field": (value_patterns.field, ["name", "value_pattern"]),
+    "hlo": (value_patterns.hlo, ["string"]),
     "many": (lists.many, ["pattern"]),
     "one_use": (node_patterns.one_use, []),
     "one_user": (node_patterns.one_user, []),
@@ -57,6 +71,8 @@ _WORDS: dict[str, tuple[Callable[..., Pattern], list[str]]] = {
     "through": (node_patterns.through, ["pattern"]),
 }
 _DTYPE_WORDS = DTYPES.keys() | type_patterns.KINDS.keys()
+# What a pattern may have outside quotes, and a dump never has. `{...}` is how a dump leaves data out.
+_PATTERN_SYNTAX = re.compile(rf"[$|&!@]|(?<!\w)_(?!\w)|\.\.\.(?<!\{{\.\.\.)|\b(?:{'|'.join(_WORDS)})\s*\(")
 
 
 def parse(text: str) -> Pattern:
@@ -96,6 +112,39 @@ class _Parser(ValueParser):
 
     def value_pattern(self) -> Pattern:
         return self._as_value(self.pattern)
+
+    def attribute_value(self, head: Pattern = ANYTHING, name: str = "") -> Pattern:
+        """A pattern for the value of an attribute, or the value as it was pasted from a dump."""
+        start = self.skip()
+        if not (pasted := self._pasted_value()):
+            return self.value_pattern()
+        end = start + len(pasted)
+        readings = _readings(head, name, pasted)
+        was_in_value = self._in_value
+        try:
+            pattern = self.value_pattern()
+            if not (self.position >= end and (self.sees(",") or self.sees(")"))):
+                raise self.expected("',' or ')'")
+        except Error:
+            if not any(_is_valid(head, name, reading) for reading in readings):
+                raise
+            self.position, self._in_value = end, was_in_value
+            return value_patterns.hlo(pasted)
+        # Most values, such as `{0,1}`, mean the same in both languages. One that does not gets both meanings.
+        if all(any(True for _ in pattern.solve(_subject(x), {}, lambda _: ())) for x in readings):
+            return pattern
+        return pattern | value_patterns.hlo(pasted)
+
+    def _pasted_value(self) -> str | None:
+        """The text of the value that starts here, if a dump could have it."""
+        lexicon = Lexicon(self.text, self.file)
+        lexicon.position = self.skip()
+        try:
+            text = lexicon.value_text()
+        except Error:
+            return None
+        is_whole = self.text.startswith(text, self.position) and (lexicon.sees(",") or lexicon.sees(")"))
+        return text if is_whole and not _PATTERN_SYNTAX.search(re.sub(STRING, "", text)) else None
 
     def word_or_pattern(self) -> str | Pattern:
         word = self.match(_LONE_WORD)
@@ -165,9 +214,9 @@ class _Parser(ValueParser):
         def argument() -> None:
             if _SETTING.match(self.text, self.skip()):
                 name = self.new_name(attributes, "")
-                _verify_attribute(head, name)
+                verify_attribute(_spelt_out(head)[0].text, name)
                 self.expect("=")
-                attributes[name] = self.value_pattern()
+                attributes[name] = self.attribute_value(head, name)
             elif special == "parameter":
                 attributes["number"] = self.value_pattern()
             else:
@@ -176,8 +225,12 @@ class _Parser(ValueParser):
         def of(head: Pattern) -> Pattern:
             if special == "constant" and len(operands) == 1:
                 return all_of(applied(head, (), attributes, False), operands[0])
-            by_default = len(operands) > 1 and sum(not x.is_run for x in operands) < 3 and commutes(head, attributes)
-            return applied(head, operands, attributes, by_default if either_order is None else either_order)
+            head, implied = _spelt_out(head)
+            for name in implied.keys() & attributes.keys():
+                raise Error(f"the attribute {name} is given twice")
+            wanted = {**implied, **attributes}
+            by_default = len(operands) > 1 and sum(not x.is_run for x in operands) < 3 and commutes(head, wanted)
+            return applied(head, operands, wanted, by_default if either_order is None else either_order)
 
         self.items(argument, ")")
         return any_of(*map(of, head.parts if isinstance(head, AnyOf) else [head]))
@@ -237,6 +290,8 @@ class _Parser(ValueParser):
             return value_patterns.value(word)
         if word in _WORDS:
             return self._called(word)
+        if word in COMPARISONS:
+            return node_patterns.op("compare", direction=COMPARISONS[word])
         if word in _DTYPE_WORDS:
             return type_patterns.dtype(word)
         if word in KNOWN_OPS or ("." in word and not word.startswith("ops.")):
@@ -261,20 +316,29 @@ def _number(text: str) -> float:
     return int(text) if text.lstrip("-").isdecimal() and text != "-0" else float(text)
 
 
-def suggestion(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
-    """To end a message with."""
-    longer = sorted(name for name in known if len(word) > 2 and name.startswith(word.lower()))
-    alike = longer[:3] or get_close_matches(word.lower(), known, 1, cutoff)
-    return f"; is it {' or '.join(alike)}?" if alike else ""
+def _spelt_out(head: Pattern) -> tuple[Pattern, Mapping[str, Pattern]]:
+    """The op that a shorthand such as `eq` stands for, and the attributes that it implies."""
+    return (head.head, head.attributes) if isinstance(head, Applied) and not head.operands else (head, {})
+
+
+def _readings(head: Pattern, name: str, text: str) -> list[Any]:
+    """What HLO's reader makes of an attribute's text, on each op that the head may match."""
+    ops = head.ops or ["", *(op for op in OPS if name in OPS[op].attributes)]
+    return [read_attribute(op, name, text) for op in ops]
+
+
+def _is_valid(head: Pattern, name: str, reading: Any) -> bool:
+    """Whether a dump may have this value. Of an attribute that we interpret, other text is a typing mistake."""
+    is_interpreted = head.text in OPS and name in OPS[head.text].attributes
+    return not (is_interpreted and isinstance(reading, Verbatim))
+
+
+def _subject(reading: Any) -> Any:
+    """A value as a pattern sees it. A pattern may put quotes around a word, although a dump does not."""
+    return interpreted(Verbatim(reading) if isinstance(reading, str) else reading)
 
 
 def _misspelt(word: str) -> Error:
     notes = [f'for an op that tensorglass does not know, write op("{word}"); for a capture, ${word}']
-    return Error(f"{word} is not an op{suggestion(word, [*KNOWN_OPS, *_WORDS, *_DTYPE_WORDS])}", None, notes)
-
-
-def _verify_attribute(head: Pattern, name: str) -> None:
-    """A dump may have any attribute, so only one that is very like one of the op's own is refused."""
-    known = OPS[head.text].attributes if head.text in OPS else {}
-    if name not in known and (advice := suggestion(name, known, 0.85)):
-        raise Error(f"{head} has no attribute {name}{advice}")
+    advice = suggestion(word, [*KNOWN_OPS, *COMPARISONS, *_WORDS, *_DTYPE_WORDS])
+    return Error(f"{word} is not an op{advice}", None, notes)

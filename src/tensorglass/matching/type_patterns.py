@@ -12,7 +12,7 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, Layout, TensorType, TupleType, Type, map_tensors
 from tensorglass.matching.faults import shown
 from tensorglass.matching.lists import Listed, items_text
-from tensorglass.matching.patterns import MISSING, Binding, Part, Pattern, Test, as_pattern
+from tensorglass.matching.patterns import ANYTHING, MISSING, Binding, Part, Pattern, Test, as_pattern
 from tensorglass.matching.value_patterns import value
 
 KINDS = {
@@ -183,8 +183,8 @@ def _layout_words(subject: Any) -> str:
     return _type_words(subject) if (own := _layout_of(subject)) is MISSING else str(own)
 
 
-def layout(wanted: Any) -> Pattern:
-    """Text such as "{0,1}", the axes from minor to major, or a pattern such as a capture."""
+def layout(wanted: Any = ANYTHING) -> Pattern:
+    """Text such as "{0,1}", the axes from minor to major, or a pattern such as a capture. By default, any layout."""
     if isinstance(wanted, Pattern):
         return Part(f"layout({wanted})", "the layout", ("type", "layout"), _layout_of, wanted)
     text = "{" + ",".join(map(str, wanted)) + "}" if isinstance(wanted, list | tuple) else str(wanted)

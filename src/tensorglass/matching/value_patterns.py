@@ -6,34 +6,22 @@ from typing import Any, cast
 
 import numpy as np
 
+from tensorglass.formats.hlo.attributes import readings_of
 from tensorglass.formats.tg.spelling import string, value_text
 from tensorglass.ir import dtypes
-from tensorglass.ir.attributes import Reference, Verbatim
+from tensorglass.ir.attributes import Reference, frozen
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Polynomial
 from tensorglass.ir.weights import StoredArray
 from tensorglass.matching.faults import brief, shown
+from tensorglass.matching.hlo_values import entry_of, interpreted, items_of, words_of
 from tensorglass.matching.lists import Listed, items_text, many
 from tensorglass.matching.patterns import MISSING, Part, Pattern, Test, all_of
 from tensorglass.primitives.elementwise import computable
 
 _LARGEST_LISTED = 4096
-_INTEGER = r"\s*-?\d{1,30}\s*"
-_INTEGERS = re.compile(rf"\{{(?:{_INTEGER}(?:,{_INTEGER})*)?\}}")
-
-
-def interpreted(value: Any) -> Any:
-    """HLO's own text as the string, flag, integer or list of integers that it plainly is."""
-    if not isinstance(value, Verbatim):
-        return value
-    text = value.text
-    if _INTEGERS.fullmatch(text):
-        return tuple(map(int, re.findall(r"-?\d+", text)))
-    if re.fullmatch(_INTEGER, text):
-        return int(text)
-    return {"true": True, "false": False}.get(text, text[1:-1] if text[:1] == text[-1:] == '"' else text)
 
 
 def _plain(value: Any) -> Any:
@@ -69,7 +57,10 @@ def _is_text(subject: Any, wanted: str) -> bool:
 
 
 def _as_list(subject: Any) -> Any:
-    """A small constant is the list of its rows."""
+    """A small constant is the list of its rows, and HLO's text in brackets is that of its items."""
+    if isinstance(subject, str):
+        items = items_of(subject)
+        return MISSING if items is None else items
     data = constant_data(subject) if isinstance(subject, Node) and not subject.operands else subject
     if isinstance(data, np.ndarray) and data.ndim and data.size <= _LARGEST_LISTED:
         return tuple(computable(data))
@@ -79,14 +70,28 @@ def _as_list(subject: Any) -> Any:
 def field(name: str, wanted: Any) -> Pattern:
     """An entry of a record, such as the size of a window, or the op_name in HLO's metadata."""
     inner = value(wanted)
-    entry = re.compile(rf"""[{{\s,]"?{re.escape(name)}"?\s*[=:]\s*("(?:[^"\\]|\\.)*"|\{{[^{{}}]*\}}|[^\s,{{}}]+)""")
 
     def get(record: Any) -> Any:
-        if isinstance(record, str) and (found := entry.search(record)):
-            return interpreted(Verbatim(found[1]))
+        if isinstance(record, str) and (entry := entry_of(record, name)) is not None:
+            return entry
         return record.get(name, MISSING) if isinstance(record, dict) else MISSING
 
     return Part(f"field({string(name)}, {inner})", f"the field {name}", ("value", "value"), get, inner)
+
+
+def hlo(text: str) -> Pattern:
+    """The value of an attribute, exactly as a dump spells it, such as "{size=3x3 pad=1_1x1_1}"."""
+    if not isinstance(text, str):
+        raise Error(f"hlo takes the text of an attribute, not {type(text).__name__}")
+    values = {frozen(interpreted(reading)) for reading in readings_of(text.strip())}
+    words = words_of(text)
+
+    def holds(subject: Any) -> bool:
+        if isinstance(subject, Node):
+            return False
+        return frozen(subject) in values or (isinstance(subject, str) and words_of(subject) == words)
+
+    return Test(f"hlo({string(text)})", "value", text, holds, shown)
 
 
 def containing(expression: str) -> Pattern:

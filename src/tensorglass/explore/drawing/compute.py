@@ -1,6 +1,7 @@
 """`to_dot`: the flow of data through a function, with as much of the schedule graph as is asked for."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -82,7 +83,30 @@ def to_dot(
         raise Error("around takes a node or its name, and transforms the name of a kernel")
     if transforms and (around or colors):
         raise Error("transforms draws a schedule, so it takes neither around nor colors")
+    if isinstance(colors, Mapping):
+        colors = _by_node(colors, module)
     return transforms_of(lineage, transforms) if transforms else drawing(lineage, module, detail, around, colors)
+
+
+def _by_node(colours: Mapping[Any, Hashable], module: Module) -> dict[Node, Hashable]:
+    """Find the nodes that each key stands for. A name stands for those of that name in all functions."""
+    named: defaultdict[str, list[Node]] = defaultdict(list)
+    for function in module.functions.values():
+        for node in function.nodes:
+            named[node.name].append(node)
+    found: dict[Node, Hashable] = {}
+    for key, value in colours.items():
+        if isinstance(key, Node):
+            if key not in named[key.name]:
+                raise Error(f"colors has {brief(key)}, which is not a node of this module", key.location)
+            found[key] = value
+        elif isinstance(key, str):
+            nodes = (key and (named.get(key) or named.get(key.removeprefix("%")))) or [locate(module, key)[1]]
+            for node in nodes:
+                found.setdefault(node, value)
+        else:
+            raise Error(f"the keys of colors are nodes or their names, not {type(key).__name__}")
+    return found
 
 
 def to_svg(module: Module) -> str:
@@ -145,7 +169,7 @@ class _Tints:
 
     def of(self, node: Node) -> str | None:
         given = self._colours
-        value = given(node) if callable(given) else given.get(node, given.get(node.name))
+        value = given(node) if callable(given) else given.get(node)
         if value is None or value is False:
             return None
         if isinstance(value, str) and _COLOUR.fullmatch(value):

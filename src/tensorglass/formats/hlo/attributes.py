@@ -114,6 +114,15 @@ def read_attribute(op: str, name: str, text: str) -> Any:
     return Verbatim(text)
 
 
+def readings_of(text: str) -> list[Any]:
+    """Each value that the reader may make of an attribute's text. Which it does depends on the op and the name."""
+    readings = [Verbatim(text)]
+    for spelling in _SPELLINGS.values():
+        with suppress(ValueError):
+            readings.append(spelling.read(text))
+    return readings
+
+
 def write_attribute(op: str, name: str, value: Any) -> str | None:
     """None for a value that HLO has no spelling for."""
     if isinstance(value, Verbatim):

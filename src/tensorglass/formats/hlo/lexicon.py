@@ -15,7 +15,7 @@ NAME = r"[A-Za-z_][\w.-]*+"
 COMMENT = r"//[^\n]*+|/\*(?s:.*?)\*/"
 BLANK = rf"(?:\s++|{COMMENT})*+"
 
-_STRING = r""""(?:[^"\\]++|\\(?s:.))*+"|'(?:[^'\\\n]++|\\.)*+'"""
+STRING = r""""(?:[^"\\]++|\\(?s:.))*+"|'(?:[^'\\\n]++|\\.)*+'"""
 _COMMENT = re.compile(COMMENT)
 _TENSOR = re.compile(
     rf"([a-z]\w*+)\s*+\[((?:[^\]/]++|{COMMENT})*+)\]"
@@ -24,11 +24,11 @@ _TENSOR = re.compile(
 _BUFFER = re.compile(r"b\s*\((?=\s*\w+\s*\[)")
 _EXTENT = re.compile(r"\?|(<=)?\s*([0-9]{1,19})")
 _ELISION = re.compile(r"\{\s*\.\.\.\s*\}")
-_BRACKET = re.compile(rf'{_STRING}|{COMMENT}|["(\[{{}}\])]')
+_BRACKET = re.compile(rf'{STRING}|{COMMENT}|["(\[{{}}\])]')
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 # Outside brackets, a value goes on over spaces unless what follows them begins something else.
 _SOMETHING_ELSE = rf"[,)}}/\n]|ROOT\b|ENTRY\b|FileNames\b|%|(?!nan\(){NAME}\s*[=({{]"
-_BARE_VALUE = re.compile(rf"""(?:{_STRING}|[^\s,"()\[\]{{}}/]|[ \t]++(?!{_SOMETHING_ELSE}))*+""")
+_BARE_VALUE = re.compile(rf"""(?:{STRING}|[^\s,"()\[\]{{}}/]|[ \t]++(?!{_SOMETHING_ELSE}))*+""")
 
 
 class Lexicon(Scanner):

@@ -1,5 +1,6 @@
 """The options with which `run`, `bisect` and `reduce` are given a call, and those that name rules."""
 
+import linecache
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,7 @@ def _load_rules(script: str) -> Sequence[Rule]:
     """Run a Python file, and take the rules that it names, in their order."""
     with explaining("read", script):
         place = Location(script, source=Path(script).read_text(encoding="utf-8-sig", errors="replace"))
+    linecache.checkcache(script)  # errors quote the file, and another of this name may have been read
     sys.path.insert(0, str(Path(script).parent))  # as when it is run by itself
     try:
         names = runpy.run_path(script, run_name="rules")

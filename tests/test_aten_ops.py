@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 from torch_support import assert_exports, assert_same, compiled, with_gradients
 
+import tensorglass as tg
+
 
 @pytest.fixture(autouse=True)
 def _fresh():
@@ -57,6 +59,88 @@ def test_movement_and_creation():
         return y, *pads, *made, x.unfold(1, 2, 2), x.repeat(2, 1, 2), x.roll(1, 1), x.view(torch.int16), x.tril()
 
     assert_exports(function, torch.randn(3, 5))
+
+
+def test_ranges():
+    def function(start, end):
+        bounds = (2.5,), (0, 2.5), (0.5, 3), (-1.5, 2.5, 1.5), (5.5, 0, -2)
+        counted = [torch.arange(*x, dtype=dtype) for x in bounds for dtype in (torch.int64, torch.int32, None)]
+        ends = (-1.7, 7.9, 6), (0.9, 10, 8), (2.7, 5, 1), (0, 1, 0), (0, 2**40 + 3, 7), (start, end, 7)
+        spaced = [torch.linspace(*x, dtype=dtype) for x in ends for dtype in (torch.int64, None)]
+        return *counted, *spaced, torch.linspace(1j, 2, 3), torch.logspace(0.5, 2.5, 5, dtype=torch.int32)
+
+    assert_exports(function, torch.tensor(0.9), torch.tensor(10.7))
+
+
+def _unpool(x, at):
+    return functional.max_unpool1d(x, at, 2)
+
+
+ROWS = torch.arange(6.0).view(2, 3)
+RANGE_CHECKS = {  # a function of one tensor, values at the edge of what it takes, and values beyond that
+    "the input of binary": (lambda x: functional.binary_cross_entropy(x, x * 0 + 1), [0.0, 1], [0.5, 1.5]),
+    "the target of binary": (lambda y: functional.binary_cross_entropy(y * 0 + 0.5, y), [0.0, 1], [0.5, 2]),
+    "multilabel": (lambda y: functional.multilabel_margin_loss(ROWS[0], y), [2, -1, 0], [0, -1, -2]),
+    "max_unpool": (lambda at: _unpool(ROWS, at), [[0, 1, 5], [0, 4, 5]], [[0, 1, 6], [3, 4, 5]]),
+    "negative": (lambda at: ROWS.index_add(0, at, ROWS).index_fill(1, at - 1, 9), [0, 1], [0, -1]),
+    "it is negative": (lambda at: ROWS.index_copy(0, at, ROWS), [1, 0], [0, -1]),
+    "quantile": (lambda q: ROWS.nanquantile(q), [0.0, 1], [-0.1, 1]),
+    "embedding_bag": (lambda at: functional.embedding_bag(torch.tensor([0, 1]), ROWS, at), [0, 2], [1, 2]),
+    "histc": (lambda x: x.histc(3), [1.0, 1], [1, math.inf]),
+    "sorter": (lambda at: torch.searchsorted(ROWS[0], ROWS[1], sorter=at), [0, 1, 2], [0, 1, 3]),
+    "masked_fill": (lambda x: ROWS.char().masked_fill(ROWS > 2, x), -128, 128),
+}
+
+
+@pytest.mark.parametrize("complaint", RANGE_CHECKS)
+def test_values_that_eager_mode_refuses(complaint):
+    function, good, bad = RANGE_CHECKS[complaint]
+    good, bad, ours = torch.tensor(good), torch.tensor(bad), compiled(function)
+    assert_same(ours(good), function(good))
+    with pytest.raises((RuntimeError, IndexError)):
+        function(bad)
+    with pytest.raises(tg.Error, match=complaint):
+        ours(bad)
+
+
+def test_labels_after_the_first_negative_one_do_not_count():
+    labels = torch.tensor([[2, -1, 0, 1], [3, 0, 1, -1]])
+
+    def function(x):
+        return functional.multilabel_margin_loss(x, labels, reduction="none"), torch.nn.MultiLabelMarginLoss()(
+            x, labels
+        )
+
+    assert_trains(function, (2, 4))
+    assert_exports(function, torch.randn(2, 4))
+
+
+def test_range_checks_stay_in_training_and_in_exported_programs():
+    def function(x):
+        return functional.binary_cross_entropy(x, torch.ones(1))
+
+    with pytest.raises(tg.Error, match="between 0 and 1"):
+        compiled(function)(torch.tensor([1.5], requires_grad=True))
+    with pytest.raises(tg.Error, match="between 0 and 1"):
+        assert_exports(function, torch.tensor([1.5]))
+
+
+@pytest.mark.parametrize(
+    ("function", "complaint"),
+    [
+        (lambda x: torch.bernoulli(x), "between 0 and 1"),
+        (lambda x: torch.normal(x, -x), "at least 0"),
+        (lambda x: x.long() ** -1, "negative power"),
+        (lambda x: torch.full_like(x, 300, dtype=torch.int8), "without overflow"),
+        (lambda x: x.half().masked_fill(x > 0, -1e9), "without overflow"),
+    ],
+)
+def test_arguments_that_eager_mode_refuses(function, complaint):
+    x = torch.tensor([0.5, 1.5])
+    with pytest.raises(RuntimeError):
+        function(x)
+    with pytest.raises(Exception, match=complaint):
+        compiled(function)(x)
 
 
 def test_indexing():

@@ -20,7 +20,7 @@ from emulation.machine import Fault
 from jax import lax
 from onnx import TensorProto, helper
 from support import EXAMPLES, assert_close, assert_identical, integers, lower, normal
-from torch_support import assert_same, compiled, with_gradients
+from torch_support import assert_same, compiled, run, with_gradients
 
 import tensorglass as tg
 from tensorglass.backends.cuda import cublas, limits, torch_tensors
@@ -243,6 +243,105 @@ def test_tensors_pass_without_copies_on_pytorchs_stream(gpu, log):
     x = torch.randn(4, 6).to(torch.float8_e5m2).T
     assert_same(compiled(lambda x: (x.float() * 2).to(torch.bfloat16))(x), (x.float() * 2).to(torch.bfloat16))
     assert {stream for _, stream in log} == {77} and done(log) == ["kernel"]
+
+
+def test_outputs_lie_in_pytorchs_memory(gpu):
+    def function(x):
+        return x.T * 2, x.to(torch.float8_e4m3fn), x[:0] + 1
+
+    x = torch.randn(4, 6, device=gpu)
+    results = compiled(function)(x)
+    assert_same([x.float() for x in results], [x.float() for x in function(x)])
+    made = compiled(lambda: torch.arange(3, device=gpu))()
+    assert made.tolist() == [0, 1, 2]
+    for tensor in x, *results, made:
+        assert tensor._base is None
+        tensor.resize_(1000)
+
+
+def test_compiling_leaves_pytorchs_flags_alone(gpu):
+    x, before = torch.randn(4, device=gpu), torch.backends.fp32_precision
+    torch.backends.fp32_precision = "ieee"
+    try:
+        assert_same(compiled(lambda x: x * 2)(x), x * 2)
+        assert torch.backends.cudnn.enabled and torch.backends.fp32_precision == "ieee"
+    finally:
+        torch.backends.fp32_precision = before
+
+
+def test_attention_keeps_the_strides_that_it_was_traced_with(gpu):
+    def function(x):
+        heads = x.view(2, 3, 2, 8).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).view(2, 3, 16)
+
+    x = torch.randn(2, 3, 16, device=gpu)
+    assert_same(compiled(function)(x), function(x))
+
+
+def test_dropout_takes_its_mask_from_the_fused_kernel(gpu, monkeypatch):
+    """On a GPU, `bernoulli` would give another mask for the same seed."""
+    x, function = torch.randn(5, 8, device=gpu).T, torch.nn.functional.dropout
+    ours, results, calls, fused = compiled(lambda x: function(x)), [], [], torch.native_dropout
+    ours(x)
+    monkeypatch.setattr(torch, "native_dropout", lambda x, *rest: calls.append(x.stride()) or fused(x, *rest))
+    for each in ours, function:
+        torch.manual_seed(0)
+        results.append(each(x))
+    assert_same(*results)
+    assert calls == [x.stride()]
+
+
+@pytest.fixture
+def cuda_only_ops(gpu):
+    """Gives the shapes of the ops that PyTorch can trace only by running them on a GPU."""
+
+    def gru_cell(from_input, from_hidden, hidden, *biases):
+        return torch.empty_like(hidden), hidden.new_empty(hidden.shape[0], 5 * hidden.shape[1])
+
+    def gru_cell_backward(gradient, workspace, has_bias):
+        rows, width = gradient.shape
+        shapes = (rows, 3 * width), (rows, 3 * width), (rows, width), (3 * width,), (3 * width,)
+        return tuple(map(gradient.new_empty, shapes))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if gpu == "cpu":
+            library.impl("_thnn_fused_gru_cell", gru_cell, "Meta")
+            library.impl("_thnn_fused_gru_cell_backward", gru_cell_backward, "Meta")
+        yield
+
+
+def test_fused_recurrent_cells(gpu, cuda_only_ops):
+    def fused(x, hidden, cell, w, u, b, c):
+        lstm = torch.ops.aten._thnn_fused_lstm_cell(x @ w.T, hidden @ u.T, cell, b, c)
+        gru = torch.ops.aten._thnn_fused_gru_cell(x @ w[:9].T, hidden @ u[:9].T, hidden, b[:9], c[:9])
+        return *lstm[:2], gru[0]
+
+    def plain(x, hidden, cell, *weights):
+        return *torch.lstm_cell(x, (hidden, cell), *weights), torch.gru_cell(x, hidden, *(w[:9] for w in weights))
+
+    inputs = [torch.randn(shape, device=gpu) for shape in ((2, 4), (2, 3), (2, 3), (12, 4), (12, 3), (12,), (12,))]
+    assert_same(with_gradients(compiled(fused), *inputs), with_gradients(plain, *inputs))
+
+
+def test_products_with_a_wider_result(gpu):
+    def function(a, bias, **dtype):
+        return torch.mm(a[0], a[1], **dtype), torch.bmm(a, a, **dtype), torch.addmm(bias, a[0], a[1], **dtype, beta=2)
+
+    a, bias = torch.rand(2, 3, 3, device=gpu).half() * 1000, torch.randn(3, 3, device=gpu)
+    assert_same(compiled(function)(a, bias, out_dtype=torch.float32), function(a.float(), bias))
+
+    # PyTorch cannot trace this one yet.
+    batched = """def @main(%bias: f32[3, 3], %a: f16[2, 3, 3]) {
+      %y: f32[2, 3, 3] = aten.baddbmm(%bias, %a, %a, overload="dtype", out_dtype="f32", alpha=3) return %y
+    }"""
+    a, bias = a.cpu(), bias.cpu()
+    assert_same(run(tg.compile(tg.parse(batched), "cuda"), bias, a), torch.baddbmm(bias, a.float(), a.float(), alpha=3))
+
+
+def test_fp8_results_are_cupys_arrays(cupy):
+    program = tg.compile(tg.parse("def @main(%x: f32[3]) { %y: f8e4m3fn[3] = convert(%x) return %y }"), "cuda")
+    x = np.float32([0.3, -2, 400])
+    assert_identical(program(cupy.asarray(x)).get(), x.astype(ml_dtypes.float8_e4m3fn))
 
 
 def test_an_array_of_another_library_is_held_while_kernels_may_read_it(log, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch_support import assert_exports, assert_same, compiled, exported, run, 
 import tensorglass as tg
 from tensorglass import torch_backend
 from tensorglass.backends.staged import Stage
+from tensorglass.foreign.aten.ops import decomposed
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +86,86 @@ def test_mutations_and_aliases_are_those_of_eager_mode(dynamic):
         return x, y, results, [(result.stride(), result.storage_offset()) for result in results]
 
     assert_same(observe(compiled(function, dynamic=dynamic)), observe(function))
+
+
+def write_through_views(x):
+    x = x.clone()
+    x[0].unfold(0, 1, 3).mul_(10)
+    x.T[1:].unfold(0, 2, 2)[1].add_(1)
+    x[1].unfold(0, 3, 1)[:, 1].neg_()
+    x[2].expand_as(x)[1, 1:].copy_(x[1, 1:] / 1024)
+    x.as_strided((3, 2), (1, 1), 2)[0].mul_(3)
+    x.diagonal(1).unfold(0, 1, 2).mul_(5)
+    return x
+
+
+def write_through_windows(x):
+    x = x.clone()
+    x[1:].unfold(0, 1, 3).mul_(10)
+    return x
+
+
+def test_writes_through_views_with_gaps_or_repeats():
+    x = torch.arange(15.0).view(3, 5)
+    x[2, :2] = torch.tensor([torch.inf, 1e10])
+    assert_same(compiled(write_through_views)(x), write_through_views(x), rtol=0, atol=0)
+
+
+def test_writes_through_views_in_training_with_any_length():
+    ours = compiled(write_through_windows, dynamic=True)
+    for x in torch.randn(6), torch.randn(7):
+        assert_same(with_gradients(ours, x), with_gradients(write_through_windows, x))
+
+
+def test_writes_through_views_in_an_exported_program():
+    def function(x):
+        return write_through_windows(x), torch.cond(x.sum() > 0, write_through_windows, torch.neg, (x,))
+
+    x = torch.arange(6.0)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        program = decomposed(exported(function, x))
+    assert_same(run(tg.compile(tg.load(program)), x), function(x))
+
+
+def test_a_write_through_a_view_of_an_input():
+    x = torch.tensor([1.0, 2, 3, 4, 5])
+    compiled(lambda x: x.unfold(0, 1, 3).mul_(10))(x)
+    assert x.tolist() == [10, 2, 3, 40, 5]
+    compiled(lambda x: x[:4].unfold(0, 2, 1)[1:].fill_(7))(x)
+    assert x.tolist() == [10, 7, 7, 7, 5]
+    with pytest.raises(Exception, match="elements share memory"):
+        compiled(lambda x: x.unfold(0, 2, 1).mul_(10))(x)
+    assert x.tolist() == [10, 7, 7, 7, 5]
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "interpreter"}])
+def test_inputs_weights_and_outputs_can_be_resized(options):
+    model, x = nn.Linear(3, 2).requires_grad_(False), torch.randn(4, 3)
+    results = compiled(lambda x: (model(x), x.T * 2, x.bfloat16(), x[:0] + 1, x.sum()), options=options)(x)
+    tg.load(exported(model, x))
+    for tensor in x, *model.parameters(), *results:
+        tensor.resize_(1000)
+
+
+def test_a_resize_between_calls_leaves_no_stale_pointer():
+    model, x = nn.Linear(3, 2).requires_grad_(False), torch.randn(4, 3)
+    ours = compiled(model)
+    for length in 100, 10_000, 1_000_000:
+        assert_same(ours(x), model(x))
+        for tensor in x, model.weight:
+            shape = tensor.shape
+            tensor.resize_(length).resize_(shape).normal_()
+    model.weight.untyped_storage().resize_(0)
+    with pytest.raises(tg.Error, match="has been freed"):
+        ours(x)
+
+
+def test_a_transposed_output_can_be_changed_in_place_in_training():
+    def function(x):
+        return x.T * 2
+
+    x = torch.randn(3, 4)
+    assert_same(*(with_gradients(lambda x, f=f: f(x).mul_(3), x) for f in (compiled(function), function)))
 
 
 def test_inputs_that_overlap_and_are_mutated():

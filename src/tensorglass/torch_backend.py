@@ -17,13 +17,17 @@ from torch._dynamo.backends.common import aot_autograd
 from tensorglass.backends.cpu.routines import address_of
 from tensorglass.backends.cuda import torch_tensors
 from tensorglass.backends.cuda.device import placed
+from tensorglass.backends.outputs import Allocator, output_allocator
 from tensorglass.compiler import compile
 from tensorglass.expressions import graph
 from tensorglass.foreign.aten import storage
+from tensorglass.foreign.aten.losses import replace_losses
+from tensorglass.foreign.aten.mutation import ExactViewWrites
 from tensorglass.foreign.aten.ops import decompositions
-from tensorglass.foreign.aten.randomness import drawing, is_drawn
+from tensorglass.foreign.aten.randomness import GPU_DECOMPOSITIONS, drawing, is_drawn
+from tensorglass.foreign.aten.range_checks import insert_range_checks
 from tensorglass.foreign.aten.reading import Reader
-from tensorglass.foreign.aten.tensors import array_of, size_of, tensor_of, type_of
+from tensorglass.foreign.aten.tensors import allocate_array, array_of, size_of, tensor_of, type_of
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom
@@ -40,8 +44,15 @@ def backend(traced: fx.GraphModule, examples: Sequence[Any], options: Mapping[st
     """`options` go to `tensorglass.compile`. By default it takes as many threads as PyTorch does."""
     compiler = partial(_Compiled, {"threads": torch.get_num_threads(), **(options or {})})
     values = (*examples, *(node.meta.get("example_value") for node in traced.graph.nodes))
-    with torch_tensors.without_vendor_ops() if any(map(torch_tensors.is_on_a_gpu, values)) else nullcontext():
-        return aot_autograd(fw_compiler=compiler, decompositions=decompositions())(traced, examples)
+    on_gpu = any(map(torch_tensors.is_on_a_gpu, values))
+    for module in (x for x in traced.modules() if isinstance(x, fx.GraphModule)):  # branches and checkpoints too
+        insert_range_checks(module)
+        replace_losses(module)
+        if on_gpu:
+            torch_tensors.keep_memory_orders(module)
+    table = decompositions() | GPU_DECOMPOSITIONS if on_gpu else decompositions()
+    with torch_tensors.without_vendor_ops() if on_gpu else nullcontext(), ExactViewWrites():
+        return aot_autograd(fw_compiler=compiler, decompositions=table)(traced, examples)
 
 
 def _is_size(example: Any) -> bool:
@@ -73,10 +84,10 @@ class _Compiled:
         results = [graph.transpose(reader.operand(node), _order(node)) for node in computed]
         spare = [graph.constant(True)] if reader.checks else []  # to carry them, since the others may be empty
         self._gpu = torch_tensors.gpu_of(node.meta.get("val") for node in nodes)
+        options = {"backend": "cuda" if self._gpu else "cpu", **options}
+        self._allocate = _allocator(options["backend"], self._gpu)
         with torch_tensors.on_current_stream(self._gpu):
-            self.program = compile(
-                reader.module(results + spare), **{"backend": "cuda" if self._gpu else "cpu", **options}
-            )
+            self.program = compile(reader.module(results + spare), **options)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         values: _Values = dict(zip(self._placeholders, inputs, strict=True))
@@ -96,9 +107,21 @@ class _Compiled:
         return {node: draw(known) for node, draw in self._draws.items()}
 
     def _computed(self, values: _Values) -> _Values:
-        arrays = self.program(*(convert(values[node]) for node, convert in self._inputs.items()))
+        arguments = [convert(values[node]) for node, convert in self._inputs.items()]
+        previous = output_allocator.set(self._allocate)
+        try:
+            arrays = self.program(*arguments)
+        finally:
+            output_allocator.reset(previous)
         each = zip(self._results.items(), arrays if isinstance(arrays, tuple) else [arrays], strict=False)
         return {node: _output(x, node.meta["val"], order) for (node, order), x in each}
+
+
+def _allocator(backend: str, gpu: torch.device | None) -> Allocator | None:
+    """What puts a program's outputs straight into tensors, if it runs on the device where they belong."""
+    if gpu is None:
+        return None if backend == "cuda" else allocate_array
+    return partial(torch_tensors.allocate_array, gpu) if backend == "cuda" else None
 
 
 def _input(reader: Reader, node: fx.Node, example: Any) -> Callable[[Any], Any]:
@@ -120,7 +143,10 @@ def _input(reader: Reader, node: fx.Node, example: Any) -> Callable[[Any], Any]:
 
 
 class _LastView:
-    """A model gives the same hundreds of weights to each call, and making a view of one takes microseconds."""
+    """A model gives the same hundreds of weights to each call, and making a view of one takes microseconds.
+
+    A resize may free the memory under the last view, so that is used only for a tensor that is at its address now.
+    """
 
     def __init__(self, order: Sequence[int]) -> None:
         self._order = order
@@ -129,7 +155,7 @@ class _LastView:
     def of(self, tensor: torch.Tensor) -> Any:
         _, address, array = self._last
         if address != tensor.data_ptr():  # PyTorch's guards have tested all else
-            array = array_of(tensor).transpose(self._order)
+            array = array_of(tensor.detach()).transpose(self._order)  # an alias, so that `tensor` can die
             if address_of(array) == tensor.data_ptr():  # a copy could go stale
                 self._last = weakref.ref(tensor, self._forget), tensor.data_ptr(), array
         return array
@@ -139,11 +165,15 @@ class _LastView:
 
 
 def _output(array: Any, example: Any, order: Sequence[int]) -> Any:
+    if not isinstance(example, torch.Tensor):
+        return np.asarray(array).item()
     if torch_tensors.is_on_a_gpu(example):
-        return torch_tensors.tensor_on_gpu(placed(array), example.device).permute(order)
-    return (
-        tensor_of(np.asarray(array).transpose(order)) if isinstance(example, torch.Tensor) else np.asarray(array).item()
-    )
+        tensor = torch_tensors.tensor_on_gpu(placed(array), example.device)
+    else:
+        tensor = tensor_of(np.asarray(array))
+    if list(order) == sorted(order):
+        return tensor
+    return tensor.permute(order).detach()  # autograd would forbid changing a view in place
 
 
 def _is_tensor(node: fx.Node) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorglass.foreign import elementary
-from tensorglass.foreign.aten.promotion import Value, as_tensor, common_dtype, converted, promoting
+from tensorglass.foreign.aten.promotion import Value, as_tensor, common_dtype, converted, for_arithmetic, promoting
 from tensorglass.foreign.aten.registry import op
 from tensorglass.foreign.context import Context
 from tensorglass.foreign.traced import Traced, select, together
@@ -70,6 +70,16 @@ op("_to_copy", "prims::convert_element_type")(lambda x, *_, result: converted(x,
 @promoting("bitwise_right_shift", "__rshift__")
 def _shift_right(a: Traced, b: Traced) -> Traced:
     return a.apply("shift-right-arithmetic" if a.dtype.kind is Kind.SIGNED else "shift-right-logical", b)
+
+
+@op("pow.Tensor_Scalar")
+def _power_by_number(x: Traced, exponent: Value, *, result: TensorType) -> Traced:
+    """PyTorch refuses a negative power of integers if it is a number, though not if it is a tensor."""
+    base, power = (for_arithmetic(x.context, value, result.dtype) for value in (x, exponent))
+    if result.dtype.kind in Kind.INTEGER:
+        is_natural = as_tensor(x.context, exponent, dtypes.s64) >= 0
+        base = x.context.require(base, is_natural, "an integer cannot be raised to a negative power")
+    return elementary.power(base, power)
 
 
 def _precise(x: Traced) -> dtypes.DType:

@@ -16,6 +16,11 @@ op("embedding")(lambda table, indices, *_: indexing.take(table, indices, 0, from
 def _bags(indices: Traced, offsets: Traced, count: Size, padding: int) -> tuple[Traced, Traced]:
     """The bag of each index, and a column of the bags' sizes. Padding is in one beyond the last."""
     starts = indexing.positions(offsets, indices.size + 1, from_end=False)
+    context, count_of_starts = starts.context, starts.shape[0]
+    previous = starts.pad([(1, 0)]).slice(0, 0, count_of_starts)
+    is_first = context.iota([count_of_starts]).equals(0)
+    in_order = select(is_first, starts.equals(0), previous <= starts)
+    starts = context.require(starts, in_order, "the offsets of embedding_bag must start at 0 and never decrease")
     bags = select(indices.equals(padding), count, group_numbers(starts, indices.size) - 1)
     return bags, indexing.scatter(bags.like(0).stretch([count, 1]), [0], [bags], bags.like(1), "add")
 

@@ -12,7 +12,9 @@ from torch._ops import OpOverload
 
 from tensorglass.foreign import aten
 from tensorglass.foreign.aten import branches
+from tensorglass.foreign.aten.mutation import ExactViewWrites
 from tensorglass.foreign.aten.randomness import is_drawn
+from tensorglass.foreign.aten.range_checks import with_range_checks
 from tensorglass.foreign.aten.reading import ONLY_PLACE
 from tensorglass.foreign.aten.registry import DECOMPOSITIONS, DEFINITIONS, Definition
 from tensorglass.foreign.aten.storage import ORDER
@@ -41,7 +43,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for whatever we have not defined. Of two, the one that leads to the core ops is taken."""
     table = {**decomposition_table, **core_aten_decompositions()}
     functional = {op: x for op, x in table.items() if isinstance(op, OpOverload) and not op._schema.is_mutable}
-    return {op: x for op, x in functional.items() if not _is_ours(op)} | DECOMPOSITIONS
+    return with_range_checks({op: x for op, x in functional.items() if not _is_ours(op)} | DECOMPOSITIONS)
+
+
+def decomposed(program: Any) -> Any:
+    """An exported program with no mutation left, and only the ops that we define or cannot decompose."""
+    with ExactViewWrites():
+        return program.run_decompositions(decompositions())
 
 
 def expansion_of(node: Node, module: Module) -> Expansion | None:

@@ -23,6 +23,17 @@ def _add_product(bias: Traced, a: Traced, b: Traced, *, beta: Value, alpha: Valu
     return product if beta == 0 else product + times(bias.widened(), beta)
 
 
+@op("mm.dtype", "bmm.dtype")
+def _product_in_dtype(a: Traced, b: Traced, out_dtype: str) -> Traced:
+    """The sums are in f32 already, and are rounded only to the dtype of the result."""
+    return _product(a, b)
+
+
+@op("addmm.dtype", "baddbmm.dtype")
+def _add_product_in_dtype(bias: Traced, a: Traced, b: Traced, out_dtype: str, *, beta: Value, alpha: Value) -> Traced:
+    return _add_product(bias, a, b, beta=beta, alpha=alpha)
+
+
 @op("addbmm")
 def _add_products(bias: Traced, a: Traced, b: Traced, *, beta: Value, alpha: Value) -> Traced:
     inner = a.shape[0] * a.shape[2]

@@ -1,5 +1,6 @@
 """PyTorch's rules for mixing dtypes and numbers, and for axes of scalars."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from tensorglass.foreign.context import Context
 from tensorglass.foreign.traced import Traced
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
+from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Polynomial
 from tensorglass.ir.types import TensorType
 
@@ -34,6 +36,19 @@ def as_tensor(context: Context, value: Value, dtype: DType) -> Traced:
     if isinstance(value, Polynomial):
         return converted(context.number(value), dtype)
     return context.constant(value, dtype) if dtype.kind in Kind.INEXACT else converted(context.constant(value), dtype)
+
+
+def check_fits(value: Any, dtype: DType) -> None:
+    """Refuse a number that PyTorch will not fill a tensor with. A negative one may wrap into an unsigned dtype."""
+    if not isinstance(value, int | float):
+        return
+    if dtype.kind in Kind.INTEGER:
+        least, greatest = dtype.range
+        fits = (least or -greatest) <= value <= greatest
+    else:
+        fits = not dtype.is_float or not math.isfinite(value) or abs(value) <= torch.finfo(TORCH_DTYPES[dtype]).max
+    if not fits:
+        raise Error(f"the value {value} cannot be converted to {dtype} without overflow")
 
 
 def for_arithmetic(context: Context, value: Value, dtype: DType) -> Traced:

@@ -1,6 +1,7 @@
 """Random ops. A program has no generator, so under `torch.compile` PyTorch draws their numbers before it runs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _DRAWN = {
     *("normal_functional", "exponential", "cauchy", "log_normal", "geometric", "bernoulli.p", "normal.float_float"),
     "prims::normal",
     "prims::uniform",
+    "tensorglass::dropout_mask",
 }
 """Those that take only the layout from a tensor."""
 
@@ -63,14 +65,36 @@ def drawing(node: fx.Node, scalars: Scalars) -> Callable[[Known], torch.Tensor]:
     return draw
 
 
-def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+def _bernoulli_mask(x: torch.Tensor, rate: float) -> torch.Tensor:
+    """The mask of dropout on the CPU, which is drawn in the order of memory."""
+    order = memory_order(x)
+    mask = torch.ones_like(x, dtype=torch.bool).permute(order)
+    return torch.ops.aten.bernoulli.p(mask, 1 - rate).permute(inverse(order))
+
+
+def _draw_fused_mask(x: torch.Tensor, rate: float) -> torch.Tensor:
+    """The mask of dropout on a GPU, from PyTorch's fused kernel.
+
+    That kernel deals random numbers to elements by their dtype and layout, and not as `bernoulli` does.
+    """
+    return torch.native_dropout(x, rate, True)[1]
+
+
+_fused_mask = torch.library.custom_op(
+    "tensorglass::dropout_mask", _draw_fused_mask, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
+_fused_mask.register_fake(lambda x, rate: torch.empty_like(x, dtype=torch.bool))
+
+
+def _dropout(
+    draw_mask: Callable[[torch.Tensor, float], torch.Tensor], x: torch.Tensor, rate: float, is_training: bool | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """PyTorch's decomposition compares uniform numbers, and so drops other elements than its eager op does."""
-    mask = torch.ones_like(x, dtype=torch.bool)
     if is_training is False:
-        return x.clone(), mask
-    order = memory_order(x)  # in which it draws
-    mask = torch.ops.aten.bernoulli.p(mask.permute(order), 1 - rate).permute(inverse(order))
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    mask = draw_mask(x, rate)
     return x * mask * (1 / (1 - rate) if rate < 1 else 0.0), mask
 
 
-DECOMPOSITIONS[torch.ops.aten.native_dropout.default] = _dropout
+DECOMPOSITIONS[torch.ops.aten.native_dropout.default] = partial(_dropout, _bernoulli_mask)
+GPU_DECOMPOSITIONS = {torch.ops.aten.native_dropout.default: partial(_dropout, _fused_mask)}

@@ -136,7 +136,10 @@ def _histogram(x: Traced, bins: int, *limits: Value) -> Traced:
     """Equal limits stand for those of the data."""
     x = x.reshape([x.size]).widened()
     low, high = (as_tensor(x.context, limit, x.dtype) for limit in limits)
+    low = x.context.require(low, low <= high, "the max of histc is less than its min")
     low, high = select(low < high, low, x.reduce("minimum")), select(low < high, high, x.reduce("maximum"))
+    is_finite = (high - high).equals(0) & (low - low).equals(0)
+    low = x.context.require(low, is_finite | x.context.number(x.size).equals(0), "the range of histc is not finite")
     low, high = select(low < high, low, low - 1), select(low < high, high, high + 1)
     places = ((x - low) * bins / (high - low)).to(dtypes.s64).minimum(bins - 1)
     places = select((low <= x) & (x <= high), places, bins)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tensorglass.foreign import folds, indexing, ordering
-from tensorglass.foreign.aten.promotion import Value, as_tensor, common_dtype, converted, with_axis
+from tensorglass.foreign.aten.promotion import Value, as_tensor, check_fits, common_dtype, converted, with_axis
 from tensorglass.foreign.aten.registry import op
 from tensorglass.foreign.traced import Traced, select, together
 from tensorglass.ir import dtypes, sizes
@@ -112,6 +112,16 @@ def _index_reduce(x: Traced, axis: int, indices: Traced, source: Traced, reduce:
     return _scatter_reduce(x, axis, spread, source, reduce, **named)
 
 
+@op("index_fill")
+def _index_fill(x: Traced, axis: int, indices: Traced, value: Value) -> Traced:
+    """Its indices may be negative, unlike those of `index_copy`, which PyTorch would decompose it to."""
+    check_fits(value, x.dtype)
+    x = with_axis(x)
+    axis = x.axis(axis)
+    positions = indexing.positions(with_axis(indices), x.shape[axis])
+    return indexing.scatter(x, [axis], [positions], as_tensor(x.context, value, x.dtype))
+
+
 @op("masked_scatter")
 def _masked_scatter(x: Traced, mask: Traced, source: Traced) -> Traced:
     x, mask = together(x, mask)
@@ -143,6 +153,9 @@ def _search_sorted(
     """It counts the elements that come before each value, so their order does not matter."""
     dtype = common_dtype(ordered, values)
     values, ordered = as_tensor(ordered.context, values, dtype).unsqueeze(-1), converted(ordered, dtype)
+    if sorter is not None:
+        is_inside = (sorter >= 0) & (sorter < ordered.shape[-1])
+        ordered = ordered.context.require(ordered, is_inside, "an index in the sorter is out of range")
     ordered = ordered.unsqueeze(-2) if ordered.rank > 1 else ordered
     is_after = ordered > values if right or side == "right" else ordered >= values
     return (~is_after).to(dtypes.s64).sum([-1])

@@ -34,7 +34,7 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     length = 1
     for axis in reversed(memory_order(tensor)):
         if (extent := _typical(tensor.shape[axis])) != 1 and length and _typical(tensor.stride(axis)) != length:
@@ -63,7 +63,7 @@ def arguments(given: Mapping[str, Any], scatters: bool) -> dict[str, Any]:
     first = next(iter(given))
     base = given[first] if scatters else owner(given[first])
     view, whole, offset = given[first].meta["val"], base.meta["val"], given.get("storage_offset")
-    if not _is_dense(whole) or whole.dtype != view.dtype:
+    if not is_dense(whole) or whole.dtype != view.dtype:
         raise Error("as_strided needs a tensor without gaps or repeats in memory; call contiguous() first")
     offset = view.storage_offset() if offset is None else offset.meta["val"] if isinstance(offset, fx.Node) else offset
     return {first: base, "storage_offset": offset - whole.storage_offset(), ORDER: memory_order(whole)}

@@ -1,7 +1,9 @@
 """PyTorch's tensors, dtypes and symbolic sizes as ours. Tensors and arrays share their memory."""
 
+import ctypes
+import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ _DTYPES = {
     if hasattr(torch, x.numpy.name) and (x.bits >= 8 or x is dtypes.pred)
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
+FROM_NUMPY = {ours.numpy: theirs for theirs, ours in _DTYPES.items()}
+_CPU = torch.device("cpu")
 _ON_SIZES: Mapping[str, Callable[..., Size]] = {
     "Add": lambda *parts: sizes.total(parts),
     "Mul": lambda *parts: sizes.product(parts),
@@ -39,22 +43,50 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+class _TensorMemory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """A buffer that starts at a tensor's first element and keeps the tensor alive. Its length is only nominal."""
+
+    tensor: torch.Tensor
+
+
+def _array_over(tensor: torch.Tensor, dtype: np.dtype[np.generic], shape: Sequence[int], strides: Any = None) -> Array:
+    memory = _TensorMemory.from_address(tensor.data_ptr())
+    memory.tensor = tensor
+    return np.ndarray(shape, dtype, memory, 0, strides)
+
+
 def array_of(tensor: torch.Tensor) -> Array:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+    """An array over a tensor's memory, which is valid until the tensor is resized.
+
+    `Tensor.numpy()` would keep it valid by forbidding the tensor's owner ever to resize it.
+    """
+    if not tensor.is_cpu or tensor.layout != torch.strided:
         raise Error(f"only dense tensors on the CPU can be run, and this is {tensor.layout} on {tensor.device}")
     dtype = dtype_of(tensor.dtype).numpy
-    if dtype.isbuiltin != 1:  # PyTorch gives NumPy only its own dtypes
-        tensor = tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    array: Array = tensor.numpy(force=True)
-    return array.view(dtype)
+    if not tensor.numel() or tensor._is_zerotensor():  # neither has memory
+        return np.zeros(tensor.shape, dtype)
+    if not tensor.untyped_storage().nbytes():
+        raise Error(f"the storage of a tensor of shape {list(tensor.shape)} has been freed")
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    strides = None if tensor.is_contiguous() else [stride * dtype.itemsize for stride in tensor.stride()]
+    return _array_over(tensor, dtype, tensor.shape, strides)
+
+
+def allocate_array(shape: Sequence[int], dtype: np.dtype[np.generic], length: int) -> Array:
+    """An uninitialised array of `length` bytes in PyTorch's memory, of which `tensor_of` makes no copy."""
+    if not length or dtype not in FROM_NUMPY:
+        return np.empty(shape, dtype)
+    return _array_over(torch.empty(shape, dtype=FROM_NUMPY[dtype], device=_CPU), dtype, shape)
 
 
 def tensor_of(array: Array) -> torch.Tensor:
-    if array.dtype.isbuiltin == 1:
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}"))).view(
-        TORCH_DTYPES[dtypes.FROM_NUMPY[array.dtype]]
-    )
+    """A tensor with PyTorch's own storage, which can be resized: the one from `allocate_array`, or else a copy."""
+    if isinstance(array.base, _TensorMemory):
+        return array.base.tensor
+    copy = torch.empty(array.shape, dtype=FROM_NUMPY[array.dtype], device=_CPU)
+    array_of(copy)[...] = array
+    return copy
 
 
 def size_of(value: int | torch.SymInt) -> Size:

@@ -260,13 +260,13 @@ def test_outputs_lie_in_pytorchs_memory(gpu):
 
 
 def test_compiling_leaves_pytorchs_flags_alone(gpu):
-    x, before = torch.randn(4, device=gpu), torch.backends.fp32_precision
-    torch.backends.fp32_precision = "ieee"
+    x, convolutions = torch.randn(4, device=gpu), torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         assert_same(compiled(lambda x: x * 2)(x), x * 2)
-        assert torch.backends.cudnn.enabled and torch.backends.fp32_precision == "ieee"
+        assert torch.backends.cudnn.enabled and convolutions.fp32_precision == "ieee"
     finally:
-        torch.backends.fp32_precision = before
+        convolutions.fp32_precision = before
 
 
 def test_attention_keeps_the_strides_that_it_was_traced_with(gpu):

@@ -80,7 +80,7 @@ class _Compiled:
         self._symbols = _sources_of_symbols(self._placeholders) if self._draws else {}
         self._offsets = _relied_offsets(nodes)
         self._outputs, self._views, computed = reader.read(), *_needed(nodes, self._inputs)
-        self._results = {node: storage.inverse(_order(node)) for node in computed}
+        self._results = {node: _permutation_back(node) for node in computed}
         results = [graph.transpose(reader.operand(node), _order(node)) for node in computed]
         spare = [graph.constant(True)] if reader.checks else []  # to carry them, since the others may be empty
         self._gpu = torch_tensors.gpu_of(node.meta.get("val") for node in nodes)
@@ -164,14 +164,14 @@ class _LastView:
         self._last = _NO_VIEW
 
 
-def _output(array: Any, example: Any, order: Sequence[int]) -> Any:
+def _output(array: Any, example: Any, order: Sequence[int] | None) -> Any:
     if not isinstance(example, torch.Tensor):
         return np.asarray(array).item()
     if torch_tensors.is_on_a_gpu(example):
         tensor = torch_tensors.tensor_on_gpu(placed(array), example.device)
     else:
         tensor = tensor_of(np.asarray(array))
-    if list(order) == sorted(order):
+    if order is None:
         return tensor
     return tensor.permute(order).detach()  # autograd would forbid changing a view in place
 
@@ -182,6 +182,12 @@ def _is_tensor(node: fx.Node) -> bool:
 
 def _order(node: fx.Node) -> tuple[int, ...]:
     return storage.memory_order(node.meta["val"]) if _is_tensor(node) else ()
+
+
+def _permutation_back(node: fx.Node) -> tuple[int, ...] | None:
+    """What turns a result from its order in memory to its order of axes, or None if those are the same."""
+    order = _order(node)
+    return None if list(order) == sorted(order) else storage.inverse(order)
 
 
 def _needed(nodes: Sequence[fx.Node], given: Mapping[fx.Node, Any]) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -82,9 +82,10 @@ def _evenly_spaced(start: Value, end: Value, count: Size, *, context: Context, r
     first, last = (for_arithmetic(context, x, result.dtype).to(wide) for x in (start, end))
     places, gaps = context.iota([count]), context.number(count - 1)
     step = (last - first) / gaps.maximum(1).to(wide)
-    from_first = first + step * places.to(wide)
-    from_last = last - step * (gaps - places).to(wide)
-    values = select(places < context.number(count // 2), from_first, from_last)
+    is_early = places < context.number(count // 2)
+    origin, steps = select(is_early, first, last), select(is_early, places, places - gaps).to(wide)
+    # Fused, as in PyTorch's kernel, since one more rounding can change which integer a value truncates to.
+    values = steps.apply("multiply-add", step, origin) if wide.is_float else steps * step + origin
     return converted(select(places.equals(0), first, values), result.dtype)
 
 

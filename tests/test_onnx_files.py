@@ -17,6 +17,7 @@ from onnx_support import assert_agrees, floats, integers, model
 
 import tensorglass as tg
 from tensorglass import onnx_backend
+from tensorglass.formats.external_data import external_data_files
 
 WEIGHTS = floats(40, 30)
 
@@ -287,3 +288,13 @@ def test_a_sample_of_the_standard_suite(start):
     outcomes = {name: onnx_suite.outcome(name) for name in list(onnx_suite.cases())[start * 11 :: 44]}
     assert {name: x for name, x in outcomes.items() if x[0] in ("wrong", "crashed")} == {}
     assert sum(kind == "passed" for kind, _ in outcomes.values()) >= 0.85 * len(outcomes)
+
+
+def test_the_external_data_of_a_large_model_is_known_to_the_commands(tmp_path, monkeypatch):
+    monkeypatch.setattr(tg.formats.onnx, "LARGE", 1)
+    assert external_data_files(str(saved_apart(tmp_path))) == [tmp_path / "weights.bin"]
+
+
+def test_a_saturating_cast_rounds_a_double_once(backend):
+    program = tg.compile(tg.load(model("(double[1] x) => (y) { y = Cast<to = 17>(x) }")), backend)
+    assert program(np.array([1.0625 + 2**-40])).astype(float) == 1.125

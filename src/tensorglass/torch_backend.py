@@ -33,6 +33,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.site import pick
+from tensorglass.system.resources import available_cores
 
 _FILE = "<torch.compile>"
 _NO_VIEW = None, None, None
@@ -41,8 +42,9 @@ _Values = dict[fx.Node, Any]
 
 
 def backend(traced: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
-    """`options` go to `tensorglass.compile`. By default it takes as many threads as PyTorch does."""
-    compiler = partial(_Compiled, {"threads": torch.get_num_threads(), **(options or {})})
+    """`options` go to `tensorglass.compile`. By default it takes PyTorch's threads, within the CPU quota."""
+    threads = min(torch.get_num_threads(), available_cores())
+    compiler = partial(_Compiled, {"threads": threads, **(options or {})})
     values = (*examples, *(node.meta.get("example_value") for node in traced.graph.nodes))
     on_gpu = any(map(torch_tensors.is_on_a_gpu, values))
     for module in (x for x in traced.modules() if isinstance(x, fx.GraphModule)):  # branches and checkpoints too

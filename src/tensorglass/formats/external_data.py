@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tensorglass.formats import onnx
 from tensorglass.formats.files import first_bytes, read_bytes
+from tensorglass.formats.onnx_weights import without_weights
+from tensorglass.ir.weights import DataFile
 
 # An entry of a tensor's `external_data` as protobuf encodes it: the key, then the length of the value in base 128.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
@@ -16,6 +18,11 @@ def external_data_files(path: str) -> list[Path]:
     if not os.path.isfile(path) or first_bytes(path, 1) != onnx.FIRST_BYTE:
         return []
     data = read_bytes(path)
+    if isinstance(data, DataFile):
+        try:
+            data = without_weights(data)
+        except EOFError:  # loading it will say that it is cut short
+            return []
     locations = set()
     for entry in _LOCATION.finditer(data):
         length = sum((byte & 0x7F) << 7 * position for position, byte in enumerate(entry[1]))

@@ -21,6 +21,7 @@ from tensorglass.ir.limits import MOST_TEXT_BYTES, SURELY_FREE
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.weights import DataFile
+from tensorglass.system.forking import after_fork_in_child
 from tensorglass.system.resources import free_memory
 
 _STARTS_AS_TG = re.compile(r"(?:\s|#[^\n]*+)*+(?:tensorglass\s+\d|(?:def|kernel)\s*@|type\s+\w|attributes\s*\{|\Z)")
@@ -32,6 +33,8 @@ _FROM_OBJECTS: dict[str, Callable[[Any], Module]] = {
     "ModelProto": onnx.from_model,
     "ExportedProgram": torch.from_program,
 }
+_pausing: list[bool] = []
+"""Not empty while a reader has the garbage collector switched off."""
 
 Choice = int | str | None
 """A module among those of a file: by its position from 0, or by its name."""
@@ -195,12 +198,23 @@ def choose(found: Sequence[Found], choice: Choice, file: str) -> Module:
 def _no_collection() -> Iterator[None]:
     """Reading makes millions of objects and no garbage, and looking for some would double the time."""
     was_enabled = gc.isenabled()
+    if was_enabled:
+        _pausing.append(True)
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
-            gc.enable()
+            _resume_collection()
+
+
+def _resume_collection() -> None:
+    if _pausing:
+        _pausing.clear()
+        gc.enable()
+
+
+after_fork_in_child(_resume_collection)  # the thread that was reading is not there to do it
 
 
 @contextmanager

@@ -4,7 +4,8 @@ They go to a temporary file, which is then mapped. So they take no memory once t
 packed, and the model's own file may change without changing the module.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
 from tempfile import TemporaryFile
 from typing import IO
@@ -21,25 +22,31 @@ _FEWEST_BYTES = 4096
 def set_apart(data: DataFile) -> tuple[bytes, memoryview]:
     """The model, with external data at `LOCATION` in place of its weights, and that data."""
     with TemporaryFile() as file:
-        model = _message(data, 0, len(data), _PATH, file)
+        model = _message(data, 0, len(data), _PATH, partial(_moved, data, file))
         file.write(b"\0")  # an empty file cannot be mapped
         return model, memoryview(map_private_file(file))
 
 
-def _message(data: DataFile, start: int, end: int, path: Sequence[int], file: IO[bytes]) -> bytes:
+def without_weights(data: DataFile) -> bytes:
+    """The model without the data of its large tensors, which is not even read."""
+    return _message(data, 0, len(data), _PATH, lambda start, end: b"")
+
+
+def _message(data: DataFile, start: int, end: int, path: Sequence[int], instead: Callable[[int, int], bytes]) -> bytes:
+    """A copy of a message, with the fields that `instead` gives in place of the weights at the end of `path`."""
     parts = []
     for tag, opening, inside, closing in _fields(data, start, end):
         if tag != path[0] << 3 | 2 or closing - inside < _FEWEST_BYTES:
             parts.append(data.read(opening, closing))
         elif path[1:]:
-            inner = _message(data, inside, closing, path[1:], file)
+            inner = _message(data, inside, closing, path[1:], instead)
             parts += [_varint(tag), _varint(len(inner)), inner]
         else:
-            parts.append(_moved(data, inside, closing, file))
+            parts.append(instead(inside, closing))
     return b"".join(parts)
 
 
-def _moved(data: DataFile, start: int, end: int, file: IO[bytes]) -> bytes:
+def _moved(data: DataFile, file: IO[bytes], start: int, end: int) -> bytes:
     """The fields of a tensor that say where its data has gone."""
     offset = append_aligned(file, data.pieces(start, end))
     entries = {"location": LOCATION, "offset": offset, "length": end - start}

@@ -26,7 +26,8 @@ def numeric(number: int) -> DType:
 def saturated(x: Traced, dtype: DType) -> Traced:
     """As a narrow float, where all that is too large becomes the greatest finite value."""
     greatest = float(ml_dtypes.finfo(dtype.numpy).max)
-    return x.to(dtypes.f32).maximum(-greatest).minimum(greatest).to(dtype)
+    wide = x if x.dtype is dtypes.f64 else x.to(dtypes.f32)  # f32 in between would round an f64 twice
+    return wide.maximum(-greatest).minimum(greatest).to(dtype)
 
 
 def _cast(x: Traced, dtype: DType, version: int, saturate: int, round_mode: str) -> Traced:

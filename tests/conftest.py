@@ -19,6 +19,7 @@ _numbers = itertools.count()
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=20, help="how many random programs each such test tries")
     parser.addoption("--first-seed", type=int, default=0)
+    parser.addoption("--update-golden", action="store_true", help="write the golden text again")
     parser.addoption(
         "--gpu", choices=["emulated", "hardware"], help="run the tests of ops on the back end cuda instead"
     )

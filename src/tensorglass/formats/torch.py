@@ -1,7 +1,5 @@
-"""Reading a program that `torch.export` made."""
+"""Reading a program that `torch.export` made. PyTorch is imported only once there is one to read."""
 
-import io
-import zipfile
 from typing import Any
 
 from tensorglass.foreign.dialects import extra
@@ -11,36 +9,26 @@ from tensorglass.ir.modules import Module
 
 FIRST_BYTES = b"PK\x03\x04"
 """A `.pt2` file is a zip archive."""
-_FOLDERS = b"/data/weights/", b"/archive_format"
-"""The first comes early, and so is also in a file that is cut short."""
+_PART_NAMES = b"/data/weights/", b"/archive_format", b"serialized_exported_program.json"
+"""The first comes early, and so is also in a file that is cut short. The last is of the oldest layout."""
 
 
 def is_archive(data: bytes) -> bool:
-    return data.startswith(FIRST_BYTES) and any(name in data for name in _FOLDERS)
+    return data.startswith(FIRST_BYTES) and any(name in data for name in _PART_NAMES)
 
 
 def read_archive(data: bytes, file: str) -> Module:
-    """PyTorch may unpickle parts of it, which can run any code."""
+    """Read a `.pt2` file, without unpickling or running anything in it."""
     try:
-        torch = extra("torch", "reading a .pt2 file")
+        extra("torch", "reading a .pt2 file")
     except Error as error:
         raise error.at(Location(file)) from None
-    try:
-        _verify_checksums(data)
-        program = torch.export.load(io.BytesIO(data))
-    except Exception as error:  # it has no type of its own for a bad file
-        raise Error(f"cannot load this .pt2 file: {error}", Location(file)) from None
-    return from_program(program, file)
+    from tensorglass.formats.pt2.reader import read_pt2
 
-
-def _verify_checksums(data: bytes) -> None:
-    """PyTorch would load damaged weights. It can be told to write no checksums, and then writes 0."""
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        for entry in (entry for entry in archive.infolist() if entry.CRC):
-            archive.read(entry)
+    return read_pt2(data, file)
 
 
 def from_program(program: Any, file: str = "<program>") -> Module:
-    from tensorglass.formats.torch_programs import module_of  # which needs torch
+    from tensorglass.formats.torch_programs import decompose, module_of
 
-    return module_of(program, file)
+    return module_of(decompose(program, file), file, {})

@@ -5,7 +5,7 @@ value of whatever it changes, a weight or an input, follows its own outputs.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,15 +20,20 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.sizes import Size
 
 
-def module_of(program: Any, file: str) -> Module:
+def decompose(program: Any, file: str) -> Any:
+    """Trace the program again on fake tensors, into one without mutation whose ops are those that we define."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own insides
-            program = program.run_decompositions(decompositions())
+            return program.run_decompositions(decompositions())
     except Exception as error:  # of whatever type an op's decomposition raises
-        raise Error(f"PyTorch cannot decompose this program: {_first_line(error)}", Location(file)) from error
+        raise Error(f"PyTorch cannot decompose this program: {first_line(error)}", Location(file)) from error
+
+
+def module_of(program: Any, file: str, original_names: Mapping[str, str]) -> Module:
+    """Convert a decomposed program. `original_names` has the true name of each weight that it holds under an alias."""
     reader = Reader(program.graph_module, file)
-    _give_inputs(reader, program)
+    _give_inputs(reader, program, original_names)
     outputs = zip(reader.read(), program.graph_signature.output_specs, strict=True)
     in_order = [value for value, spec in sorted(outputs, key=lambda pair: pair[1].target is not None)]
     results = [reader.operand(value) for value in in_order if value is not None]
@@ -36,25 +41,27 @@ def module_of(program: Any, file: str) -> Module:
     return reader.module(results, **({"requires": limits} if limits else {}))
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
-def _give_inputs(reader: Reader, program: Any) -> None:
+def _give_inputs(reader: Reader, program: Any, original_names: Mapping[str, str]) -> None:
     signature, state = program.graph_signature, {**program.state_dict, **program.constants}
     changed = {spec.target for spec in signature.output_specs}
     inputs = zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
     for node, spec in sorted(inputs, key=lambda pair: pair[1].target is not None):
-        name, type = spec.target, type_of(node.meta.get("val"))
-        if name is None:
+        type = type_of(node.meta.get("val"))
+        if spec.target is None:
             if not isinstance(spec.arg, ConstantArgument):
                 reader.give(node, reader.parameter(node.name, type))
-        elif not isinstance(state[name], torch.Tensor):
+            continue
+        name, weight = original_names.get(spec.target, spec.target), state[spec.target]
+        if not isinstance(weight, torch.Tensor):
             raise Error(f"{name} is not a tensor", Location(reader.file))
-        elif name in changed:
-            reader.give(node, reader.parameter(name, type, default=array_of(state[name].cpu()).copy()))
+        if spec.target in changed:
+            reader.give(node, reader.parameter(name, type, default=array_of(weight.cpu()).copy()))
         else:
-            reader.give(node, reader.constant(name, state[name]))
+            reader.give(node, reader.constant(name, weight))
 
 
 def _limits(reader: Reader, program: Any) -> Iterator[tuple[Size, Size]]:

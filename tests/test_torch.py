@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch_support import assert_exports, assert_same, compiled, exported, run, 
 import tensorglass as tg
 from tensorglass import torch_backend
 from tensorglass.backends.staged import Stage
-from tensorglass.foreign.aten.ops import decomposed
 
 
 @pytest.fixture(autouse=True)
@@ -122,9 +120,7 @@ def test_writes_through_views_in_an_exported_program():
         return write_through_windows(x), torch.cond(x.sum() > 0, write_through_windows, torch.neg, (x,))
 
     x = torch.arange(6.0)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = decomposed(exported(function, x))
-    assert_same(run(tg.compile(tg.load(program)), x), function(x))
+    assert_same(run(tg.compile(tg.load(exported(function, x))), x), function(x))
 
 
 def test_a_write_through_a_view_of_an_input():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument
 
-from tensorglass.foreign.aten.ops import decompositions
+from tensorglass.foreign.aten.ops import decomposed
 from tensorglass.foreign.aten.reading import Reader
 from tensorglass.foreign.aten.tensors import array_of, type_of
 from tensorglass.ir.errors import Error
@@ -25,7 +25,7 @@ def decompose(program: Any, file: str) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own insides
-            return program.run_decompositions(decompositions())
+            return decomposed(program)
     except Exception as error:  # of whatever type an op's decomposition raises
         raise Error(f"PyTorch cannot decompose this program: {first_line(error)}", Location(file)) from error
 

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+LOWEST := .venv-lowest
 
-.PHONY: demo test lint bench fuzz large installs onnx models gpu emulated vectors examples images
+.PHONY: demo test lint bench fuzz large installs lowest onnx models gpu emulated vectors examples images
 
 demo: $(READY)
 	$(BIN)/tensorglass run examples/transformer_step.hlo --verify --profile
@@ -34,6 +35,10 @@ large: $(READY)
 
 installs: $(READY)
 	$(BIN)/pytest -q -m install
+
+# The suite's own conftest.py needs a recent JAX.
+lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/pytest -q --tb=short --noconftest tests/lowest/main_jobs.py
 
 onnx: $(READY)
 	$(BIN)/python tests/onnx_suite.py --jobs 2 --table docs/onnx_coverage.md
@@ -68,4 +73,10 @@ images: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(LOWEST)/ready: pyproject.toml tests/lowest/pins.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest/pins.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --requirement $(LOWEST)/pins.txt --editable . pytest
 	touch $@

@@ -136,6 +136,6 @@ def test_bad_stablehlo_has_a_place():
 
 
 def test_stablehlo_without_jax_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jaxlib._jax", None)
+    monkeypatch.setitem(sys.modules, "jaxlib", None)
     with pytest.raises(tg.Error, match=r"tensorglass\[jax\]"):
         tg.parse("module @m {\n}")

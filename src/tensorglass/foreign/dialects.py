@@ -1,6 +1,8 @@
 """Which ops are foreign, and where their expansions are."""
 
+import re
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +16,11 @@ OPSETS = "onnx_opsets"
 """The attribute of a module that gives the version of each ONNX domain."""
 TORCH = "torch_version"
 """The attribute of a module that PyTorch made, whose custom ops may have any prefix."""
+OPTIONAL_PACKAGES = {"jaxlib": ("jax", "0.5.3"), "onnx": ("onnx", "1.19"), "torch": ("torch", "2.11")}
+"""For each, the extra that installs it and the oldest version that is not refused.
+
+That is the bound in pyproject.toml, except for PyTorch: `make gpu` uses the build for CUDA that a machine already has.
+"""
 _PACKAGES = {"onnx.": "onnx", "ai.onnx.": "onnx", "aten.": "aten", "prims.": "aten", "higher_order.": "aten"}
 _PREFIXES = tuple(_PACKAGES)
 
@@ -27,11 +34,33 @@ def is_foreign(module: Module) -> bool:
 
 
 def extra(name: str, purpose: str) -> ModuleType:
-    """An optional package."""
+    """Import an optional package, or say whether it is missing, too old or broken."""
+    extra_name, oldest = OPTIONAL_PACKAGES[name]
+    command = f"pip install 'tensorglass[{extra_name}]'"
+    installed = _installed_version(name)
+    if installed and _release(installed) < _release(oldest):
+        raise Error(f"{name} {installed} is too old: {purpose} needs {oldest} or later; upgrade it with: {command}")
     try:
         return import_lazily(name)
-    except ImportError:
-        raise Error(f"{purpose} needs {name}; install it with: pip install 'tensorglass[{name}]'") from None
+    except ImportError as error:
+        if error.name == name and isinstance(error, ModuleNotFoundError):
+            raise Error(f"{purpose} needs {name}; install it with: {command}") from None
+        raise Error(f"{purpose} needs {name}, which is installed but cannot be imported: {error}") from None
+
+
+@cache
+def _installed_version(name: str) -> str | None:
+    """The version in a package's metadata, which can be read even if the package is too old to import."""
+    metadata = import_lazily("importlib.metadata")
+    try:
+        version: str | None = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+    return version
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
 def expansion_of(node: Node, module: Module) -> Expansion | None:

@@ -2,6 +2,7 @@
 
 import re
 
+from tensorglass.foreign.dialects import extra
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.system.forking import import_lazily
@@ -13,9 +14,11 @@ LOOKS_LIKE = re.compile(
 
 def to_hlo(text: str, file: str) -> str:
     try:
-        bridge = import_lazily("jaxlib._jax").mlir
-    except ImportError:
-        raise Error("this is StableHLO, which needs JAX: pip install 'tensorglass[jax]'", Location(file)) from None
+        extra("jaxlib", "reading StableHLO")
+    except Error as error:
+        raise error.at(Location(file)) from None
+    # JAX has renamed its native module between versions, but has kept this alias for it.
+    bridge = import_lazily("jaxlib.xla_client")._xla.mlir
     try:
         computation = bridge.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=False)
     except RuntimeError as error:

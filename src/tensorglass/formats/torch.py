@@ -29,6 +29,7 @@ def read_archive(data: bytes, file: str) -> Module:
 
 
 def from_program(program: Any, file: str = "<program>") -> Module:
+    extra("torch", "reading an ExportedProgram")
     from tensorglass.formats.torch_programs import decompose, module_of
 
     return module_of(decompose(program, file), file, {})

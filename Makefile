@@ -43,7 +43,7 @@ lowest: $(LOWEST)/ready
 onnx: $(READY)
 	$(BIN)/python tests/onnx_suite.py --jobs 2 --table docs/onnx_coverage.md
 
-GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda_kernels cuda_runtime accuracy against_jax elementwise hlo_ops pitfalls written_kernels))
+GPU_TESTS := tests/primitives tests/runtime/test_cuda_runtime.py $(addprefix tests/kernels/test_,cuda_kernels.py written_kernels.py)
 
 # On a machine that already has CuPy and PyTorch for CUDA, give BIN the folder of that Python and READY no value.
 gpu: $(READY)

@@ -27,7 +27,7 @@ def wanted(section, name=""):
 
 @cache
 def peak():
-    from tensorglass.backends.cpu.limits import Peak
+    from tensorglass.runtime.cpu.limits import Peak
 
     return statistics.median(Peak(THREADS).measure() for _ in range(25))
 

@@ -8,7 +8,7 @@ from hypothesis import settings
 from support import BACKENDS
 
 import tensorglass as tg
-from tensorglass.backends.assembly import Assembly
+from tensorglass.codegen.assembly import Assembly
 
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)

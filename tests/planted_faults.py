@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from tensorglass import compiler
-from tensorglass.backends.llvm import emitter
+from tensorglass.codegen.llvm import emitter
 from tensorglass.matching.rules import Label, rule
 
 
@@ -28,7 +28,7 @@ def among_our_rules(monkeypatch):
 
 def in_a_pass(monkeypatch, change):
     """Hoisting makes a change to each node."""
-    monkeypatch.setattr(compiler, "hoist_invariants", lambda module: module.map_functions(lambda x: x.mapped(change)))
+    monkeypatch.setattr(compiler, "licm", lambda module: module.map_functions(lambda x: x.mapped(change)))
 
 
 def long_program(count, middle, shape="6, 8", seed=0):

@@ -8,8 +8,6 @@ import random
 
 import numpy as np
 
-from tensorglass.expressions import graph
-from tensorglass.expressions.surface import convert, each
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.attributes import Reference
 from tensorglass.ir.dtypes import Kind
@@ -18,6 +16,8 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, parameter
 from tensorglass.ir.types import TensorType, TupleType
 from tensorglass.primitives import OPS
+from tensorglass.tracing import graph
+from tensorglass.tracing.surface import convert, each
 
 SMALL = (1, 2, 3, 4, 5, 6)
 MIXED = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 48, 70, 130)

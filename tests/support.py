@@ -5,12 +5,15 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from click.testing import CliRunner
 from jax.extend.backend import get_backend
 from jaxlib import _hlo, _jax
 
 import tensorglass as tg
-from tensorglass.backends.llvm.targets import host
+from tensorglass.codegen.llvm.toolchain import host
 from tensorglass.ir.dtypes import FROM_NUMPY
+from tensorglass.ir.targets import Target
+from tensorglass_command import main
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BACKENDS = ["cpu", "interpreter"]
@@ -106,3 +109,37 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 def integers(*shape, low=-9, high=10, dtype=np.int32, seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).integers(low, high, shape)).astype(dtype)
+
+
+def command(*arguments, input=None):
+    return CliRunner().invoke(main, list(map(str, arguments)), input=input, catch_exceptions=False)
+
+
+X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "xmm": Target(X86, "x86-64", "+sse2"),
+    "ymm": Target(X86, "haswell", "+avx,+avx2,+fma"),
+    "zmm": Target(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq"),
+    ".4s": Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+}
+
+
+STORED = sorted(Path(__file__).parent.glob("promises/version_*/*.tg"))
+
+
+def dump(name, op="abs"):
+    return f"""HloModule {name}, entry_computation_layout={{(f32[2]{{0}})->f32[2]{{0}}}}
+
+%inner (a: f32[2]) -> f32[2] {{
+  %a = f32[2]{{0}} parameter(0)
+  ROOT %b = f32[2]{{0}} {op}(%a), metadata={{op_name="größe"}}
+}}
+
+ENTRY %main (x: f32[2]) -> f32[2] {{
+  %x = f32[2]{{0}} parameter(0)
+  ROOT %y = f32[2]{{0}} call(%x), to_apply=%inner
+}}
+"""
+
+
+SEVERAL = f"{dump('one')}\n// -----\n{dump('two', 'negate')}\nnoise\n{dump('two', 'floor')}"

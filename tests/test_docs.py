@@ -81,11 +81,11 @@ def test_an_op_a_rule_and_a_back_end_take_just_the_edits_that_are_described(tmp_
 
     (op, rule, backend, use), package = blocks("architecture.md", "python"), tmp_path / "tensorglass"
     shutil.copytree(ROOT / "src/tensorglass", package)
-    edit("primitives/arithmetic.py", '\nelementwise("floor"', f'\n{op}elementwise("floor"')
-    edit("passes/simplification.py", "GENERAL_RULES = (", f"{rule}GENERAL_RULES = (truncate_once,")
-    (package / "backends/plain.py").write_text(backend)
+    edit("primitives/elementwise/arithmetic.py", '\nelementwise("floor"', f'\n{op}elementwise("floor"')
+    edit("passes/rules/simplify.py", "GENERAL_RULES = (", f"{rule}GENERAL_RULES = (truncate_once,")
+    (package / "codegen/plain.py").write_text(backend)
     edit("compiler.py", '{"cpu": Cpu,', '{"plain": Plain, "cpu": Cpu,')
-    edit("compiler.py", "\nNATIVE_BACKENDS", "from tensorglass.backends.plain import Plain\nNATIVE_BACKENDS")
+    edit("compiler.py", "\nNATIVE_BACKENDS", "from tensorglass.codegen.plain import Plain\nNATIVE_BACKENDS")
     subprocess.run([sys.executable, "-c", use], cwd=tmp_path, check=True)
 
 

@@ -11,7 +11,7 @@ from lowest.pins import lower_bounds
 from packaging.version import Version
 from support import EXAMPLES
 
-from tensorglass.foreign.dialects import OPTIONAL_PACKAGES
+from tensorglass.importers.dialects import OPTIONAL_PACKAGES
 
 ROOT = EXAMPLES.parent
 

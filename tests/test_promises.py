@@ -1,17 +1,14 @@
 """What a release has promised keeps working. Nothing in `promises/` may be changed or removed, only added to."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import public_interface
 import pytest
-from support import assert_close
+from support import STORED, assert_close
 
 import tensorglass as tg
 from tensorglass.formats.tg.syntax import VERSION
-
-STORED = sorted(Path(__file__).parent.glob("promises/version_*/*.tg"))
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import tensorglass as tg
-from tensorglass.foreign.aten.tensors import array_of, tensor_of
+from tensorglass.importers.aten.tensors import array_of, tensor_of
 
 
 def compiled(function, **options):

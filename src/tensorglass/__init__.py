@@ -6,12 +6,11 @@ What `__all__` names here is public, and is kept working. Everything else is int
 from importlib.metadata import version
 
 from tensorglass import ops, patterns
-from tensorglass.backends.programs import Program
 from tensorglass.compiler import compile
-from tensorglass.explore.differences import Difference, diff
+from tensorglass.explore.diff.differences import Difference, diff
 from tensorglass.explore.drawing.compute import to_dot
-from tensorglass.explore.rule_checking import Counterexample, RuleCheck, check_rule
-from tensorglass.explore.statistics import Stats, stats
+from tensorglass.explore.rule_check.checking import Counterexample, RuleCheck, check_rule
+from tensorglass.explore.stats.statistics import Stats, stats
 from tensorglass.explore.trees import print_tree
 from tensorglass.formats.files import load, parse
 from tensorglass.formats.writing import save
@@ -29,11 +28,12 @@ from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Let, Node
 from tensorglass.ir.values import Data
-from tensorglass.kernels.user_schedules import Schedule
+from tensorglass.kernels.schedule.user_schedules import Schedule
 from tensorglass.matching.matches import Match, Miss, find, match
 from tensorglass.matching.nearest import explain
 from tensorglass.matching.rules import Rule
-from tensorglass.passes.applying import Rewritten, rewrite
+from tensorglass.passes.rewrite import Rewritten, rewrite
+from tensorglass.runtime.programs import Program
 
 __version__ = version("tensorglass")
 __all__ = [

@@ -5,21 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
-from tensorglass.backends import cache
-from tensorglass.backends.assembly import Assembly
-from tensorglass.backends.backend import Backend
-from tensorglass.backends.binding import bind_constants, with_donations
-from tensorglass.backends.cpu.backend import Cpu
-from tensorglass.backends.cuda.backend import Cuda
-from tensorglass.backends.llvm.targets import Target
-from tensorglass.backends.native import NativeProgram
-from tensorglass.backends.programs import GenericProgram, InterpretedProgram, Program, TypedProgram
-from tensorglass.backends.signature import Call, Signature
-from tensorglass.backends.staged import StagedProgram
-from tensorglass.backends.versions import VersionedProgram
-from tensorglass.foreign.dialects import is_foreign
-from tensorglass.foreign.regions import Overview, Point, Region
-from tensorglass.foreign.walk import refuse_unknown
+from tensorglass.codegen.assembly import Assembly
+from tensorglass.codegen.backend import Backend
+from tensorglass.codegen.cpu.backend import Cpu
+from tensorglass.codegen.cuda.backend import Cuda
+from tensorglass.importers.dialects import is_foreign
+from tensorglass.importers.regions import Overview, Region, ResumePoint
+from tensorglass.importers.walk import refuse_unknown
 from tensorglass.infer.check import check, check_with_conditions
 from tensorglass.infer.checker import requirements_of, with_requirements
 from tensorglass.ir.caching import cached_property
@@ -28,22 +20,31 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.specialisation import specialise, symbols_in
+from tensorglass.ir.targets import Target
 from tensorglass.ir.types import is_generic
-from tensorglass.kernels.launches import make_kernels
-from tensorglass.kernels.schedules import KernelSchedule
-from tensorglass.kernels.user_schedules import Schedule, as_schedules
+from tensorglass.kernels.lower.launches import make_kernels
+from tensorglass.kernels.schedule.schedules import KernelSchedule
+from tensorglass.kernels.schedule.user_schedules import Schedule, as_schedules
 from tensorglass.matching.rewriting import Step, rewrite
 from tensorglass.matching.rules import Rule
-from tensorglass.passes.applying import permitted
-from tensorglass.passes.expansion import expand
-from tensorglass.passes.fusion import Decision, fuse
-from tensorglass.passes.hoisting import hoist_invariants
-from tensorglass.passes.inlining import inline
+from tensorglass.passes.cse import cse
+from tensorglass.passes.fusion.outline import Decision, fuse
+from tensorglass.passes.inline import inline
+from tensorglass.passes.legalize import expand
+from tensorglass.passes.licm import licm
 from tensorglass.passes.merges import Merge
-from tensorglass.passes.sharing import share
-from tensorglass.passes.simplification import RULES
+from tensorglass.passes.rewrite import permitted
+from tensorglass.passes.rules.simplify import RULES
 from tensorglass.passes.support import refuse_unrunnable
 from tensorglass.primitives import OPS
+from tensorglass.runtime import cache
+from tensorglass.runtime.binding import bind_constants, with_donations
+from tensorglass.runtime.devices import DEVICES, Device
+from tensorglass.runtime.native import NativeProgram
+from tensorglass.runtime.programs import GenericProgram, InterpretedProgram, Program, TypedProgram
+from tensorglass.runtime.signature import Call, Signature
+from tensorglass.runtime.staged import StagedProgram
+from tensorglass.runtime.versions import VersionedProgram
 from tensorglass.system.resources import available_cores
 
 NATIVE_BACKENDS: Mapping[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}
@@ -82,9 +83,9 @@ def compile(
 
 def _compiled(module: Module, backend: str, options: Mapping[str, Any]) -> Program:
     compilation = Compilation(module, backend, **options)
-    if backend in NATIVE_BACKENDS:
-        compilation.backend.need_machine()
-    program = compilation.backend.for_callers(compilation.generic() if compilation.is_generic else compilation.program)
+    device = compilation.device if backend in NATIVE_BACKENDS else None
+    program: Program = compilation.generic() if compilation.is_generic else compilation.program
+    program = device.for_callers(program) if device else program
     # The caller may go on to change what it bound, so a pickle gets our copies.
     options = {
         **options,
@@ -162,6 +163,10 @@ class Compilation:
         self.decisions: list[Decision] = []
         self.schedules: dict[str, KernelSchedule] = {}
 
+    @cached_property
+    def device(self) -> Device:
+        return DEVICES[self.backend.device](self.threads)
+
     def _run(self, name: str, transform: Callable[[Module], Module], module: Module) -> Module:
         self.passes.append(Pass(name, module, after := transform(module)))
         return after
@@ -210,9 +215,9 @@ class Compilation:
         return module
 
     @_stage
-    def regions(self) -> tuple[Point, Region | None]:
+    def regions(self) -> tuple[ResumePoint, Region | None]:
         """Where the expansion of foreign ops starts, and the first region if that can be told without a call."""
-        return (start := Point.start(self.foreign)), start.usual()
+        return (start := ResumePoint.start(self.foreign)), start.usual()
 
     def _lone_region(self) -> Module | None:
         region = None if self.signature.symbols else self.regions[1]
@@ -259,9 +264,9 @@ class Compilation:
 
     @_stage
     def simplified(self) -> Module:
-        sharing = partial(self._run, "sharing", partial(share, merged=self._merged))
+        sharing = partial(self._run, "sharing", partial(cse, merged=self._merged))
         module = sharing(self._rewrite("simplification", RULES, sharing(self.inlined)))
-        return self._run("hoisting", hoist_invariants, self._run("adapting to the back end", self._adapt, module))
+        return self._run("hoisting", licm, self._run("adapting to the back end", self._adapt, module))
 
     def _adapt(self, module: Module) -> Module:
         module, steps = self.backend.adapt(module)
@@ -288,7 +293,7 @@ class Compilation:
 
     @_stage
     def native(self) -> TypedProgram:
-        self.backend.need_machine()
+        device = self.device
         if self.is_foreign and self.signature.symbols and self._symbols is None:
             return VersionedProgram(self.signature, self._version)
         entry = self._cache_entry()
@@ -298,7 +303,7 @@ class Compilation:
             executable = self.assembly.executable(self.target)
             if entry and self.input.entry_name in executable.routines:  # or else the driver needs the graphs
                 entry.write(executable)
-        return NativeProgram(self.backend.load(executable), self.signature, self.threads, copy.copy(self))
+        return NativeProgram(device.load(executable), self.signature, self.threads, copy.copy(self))
 
     def _cache_entry(self) -> cache.Entry | None:
         """Nothing tells whether rules, or a back end from outside this package, have changed."""

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.backends.programs import Program
-from tensorglass.compiler import NATIVE_BACKENDS, compile
-from tensorglass.foreign.dialects import extra
+from tensorglass.compiler import compile
 from tensorglass.formats.files import load
+from tensorglass.importers.dialects import extra
 from tensorglass.ir.errors import Error, counted
+from tensorglass.runtime.devices import DEVICES
+from tensorglass.runtime.programs import Program
 
 extra("onnx", "tensorglass.onnx_backend")
 
@@ -51,9 +52,9 @@ def supports_device(device: str) -> bool:
 
 
 def _backend_for(device: str) -> str:
-    if (name := device.lower().removesuffix(":0")) not in NATIVE_BACKENDS:
+    if (name := device.lower().removesuffix(":0")) not in DEVICES:
         raise Error(f"there is no device {device}; there are CPU and CUDA")
-    NATIVE_BACKENDS[name](1).need_machine()
+    DEVICES[name](1)
     return name
 
 

@@ -14,26 +14,26 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from tensorglass.backends.cpu.routines import address_of
-from tensorglass.backends.cuda import torch_tensors
-from tensorglass.backends.cuda.device import placed
-from tensorglass.backends.outputs import Allocator, output_allocator
 from tensorglass.compiler import compile
-from tensorglass.expressions import graph
-from tensorglass.foreign.aten import storage
-from tensorglass.foreign.aten.losses import replace_losses
-from tensorglass.foreign.aten.mutation import ExactViewWrites
-from tensorglass.foreign.aten.ops import decompositions
-from tensorglass.foreign.aten.randomness import GPU_DECOMPOSITIONS, drawing, is_drawn
-from tensorglass.foreign.aten.range_checks import insert_range_checks
-from tensorglass.foreign.aten.reading import Reader
-from tensorglass.foreign.aten.tensors import allocate_array, array_of, size_of, tensor_of, type_of
+from tensorglass.importers.aten import storage
+from tensorglass.importers.aten.losses import replace_losses
+from tensorglass.importers.aten.mutation import ExactViewWrites
+from tensorglass.importers.aten.ops import decompositions
+from tensorglass.importers.aten.randomness import GPU_DECOMPOSITIONS, drawing, is_drawn
+from tensorglass.importers.aten.range_checks import insert_range_checks
+from tensorglass.importers.aten.reading import Reader
+from tensorglass.importers.aten.tensors import allocate_array, array_of, size_of, tensor_of, type_of
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.types import TensorType
-from tensorglass.primitives.site import pick
+from tensorglass.primitives.context import pick
+from tensorglass.runtime.cpu.routines import address_of
+from tensorglass.runtime.cuda import torch_tensors
+from tensorglass.runtime.cuda.device import placed
+from tensorglass.runtime.outputs import Allocator, output_allocator
 from tensorglass.system.resources import available_cores
+from tensorglass.tracing import graph
 
 _FILE = "<torch.compile>"
 _NO_VIEW = None, None, None

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from emulation import ptx
-from tensorglass.backends.llvm.targets import Library, host
+from tensorglass.codegen.llvm.toolchain import Library, host, object_code
 
 GARBAGE = 0xD7
 """What memory holds before anything is stored in it."""
@@ -33,7 +33,7 @@ def garbage(length):
 
 @cache
 def _runner():
-    library = Library(host().object_code(Path(__file__).with_suffix(".ll").read_text()), ["run"])
+    library = Library(object_code(Path(__file__).with_suffix(".ll").read_text(), host()), ["run"])
     return library, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)(library.address("run"))
 
 

@@ -17,7 +17,7 @@ from torch_support import exported
 
 import tensorglass as tg
 from tensorglass.compiler import Compilation
-from tensorglass.explore.cases import Case
+from tensorglass.explore.reduce.cases import Case
 from tensorglass.formats.tg.syntax import VERSION
 
 LANGUAGE = """

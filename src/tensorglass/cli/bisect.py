@@ -17,8 +17,8 @@ from tensorglass.cli.console import (
 )
 from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
 from tensorglass.compiler import Compilation
-from tensorglass.explore import bisection
-from tensorglass.explore.bisection import Culprit
+from tensorglass.explore.bisect import bisection
+from tensorglass.explore.bisect.bisection import Culprit
 from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable
 

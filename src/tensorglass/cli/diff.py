@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tensorglass.cli.console import FAILED, json_option, module_option, read_module, write_json
-from tensorglass.explore import differences
+from tensorglass.explore.diff import differences
 from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable
 from tensorglass.ir.nodes import Node

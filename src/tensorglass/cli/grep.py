@@ -11,7 +11,7 @@ import click
 from tensorglass.cli.console import ERROR, FAILED, complain, json_option, module_option, read_modules, write_json
 from tensorglass.compiler import STAGES, Compilation
 from tensorglass.formats.files import Choice, NotAProgram, choose
-from tensorglass.formats.hlo.origins import Origins
+from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
@@ -21,7 +21,7 @@ from tensorglass.matching.faults import brief
 from tensorglass.matching.matches import Match, find
 from tensorglass.matching.nearest import GROUPS_SHOWN, Group, Misses
 from tensorglass.matching.parser import parse
-from tensorglass.passes.applying import with_foreign_types
+from tensorglass.passes.rewrite import with_foreign_types
 
 _OPERANDS_SHOWN = 8
 
@@ -54,7 +54,7 @@ def grep(
     parsed, errors = parse(pattern), list[Error]()
     misses, records, counts = Misses(parsed), [], dict[str, int]()
     for name, found in _modules(files, module, stage, errors):
-        matches, origins = find(parsed, found), Origins(found)
+        matches, origins = find(parsed, found), SourceMap(found)
         counts[name] = counts.get(name, 0) + len(matches)
         if why:
             misses.search(found, matches)
@@ -121,7 +121,7 @@ def _node_text(node: Node) -> str:
     return f"{brief(node)}{_type_text(node.type)} = {node.op}({', '.join(inside)})"
 
 
-def _line(match: Match, file: str, origins: Origins) -> str:
+def _line(match: Match, file: str, origins: SourceMap) -> str:
     node, origin = match.node, origins.of(match.node)
     place = f"{node.location.without_column()}:" if node.location else f"{file}:"
     captures = "".join([f"  ${name}={brief(value)}" for name, value in match.captures.items()])
@@ -133,7 +133,7 @@ def _line(match: Match, file: str, origins: Origins) -> str:
     )
 
 
-def _record(match: Match, file: str, module: Module, origins: Origins) -> dict[str, Any]:
+def _record(match: Match, file: str, module: Module, origins: SourceMap) -> dict[str, Any]:
     node, origin = match.node, origins.of(match.node)
     return {
         "file": file,

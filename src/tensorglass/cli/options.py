@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
-from tensorglass.backends.signature import Call, Signature
 from tensorglass.explore import samples
 from tensorglass.formats.files import explaining
 from tensorglass.frontend.user_rules import line_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location, printable
 from tensorglass.matching.rules import Rule
-from tensorglass.passes.applying import permitted
+from tensorglass.passes.rewrite import permitted
+from tensorglass.runtime.signature import Call, Signature
 
 inputs_option = click.option("--inputs", metavar="X.npz", help="By default, seeded random ones.")
 rules_option = click.option("--rules", "scripts", metavar="RULES.py", multiple=True, help="Your own, as for compile.")

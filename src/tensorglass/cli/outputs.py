@@ -6,7 +6,7 @@ import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TextIO
 
-from tensorglass.formats.external_data import external_data_files
+from tensorglass.formats.onnx.external_data import external_data_files
 from tensorglass.formats.writing import FilePath, need_writable
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location

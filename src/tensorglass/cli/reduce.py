@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from tensorglass.backends.signature import Signature
 from tensorglass.cli.console import (
     FAILED,
     json_option,
@@ -21,14 +20,15 @@ from tensorglass.cli.console import (
 from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
 from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import BACKENDS
-from tensorglass.explore.cases import Case
-from tensorglass.explore.failures import CommandFailure, OurFailure
-from tensorglass.explore.reduction import Failure, Reduction, with_fixed_sizes
+from tensorglass.explore.reduce.cases import Case
+from tensorglass.explore.reduce.failures import CommandFailure, OurFailure
+from tensorglass.explore.reduce.reduction import Failure, Reduction, with_fixed_sizes
 from tensorglass.formats.files import Choice
 from tensorglass.formats.writing import Format, format_for, program_format
 from tensorglass.ir.errors import counted
 from tensorglass.ir.locations import printable
-from tensorglass.passes.applying import typed_if_possible
+from tensorglass.passes.rewrite import typed_if_possible
+from tensorglass.runtime.signature import Signature
 
 
 def _compiled(context: click.Context, option: click.Parameter, text: str | None) -> re.Pattern[str] | None:

@@ -17,15 +17,15 @@ from tensorglass.cli.console import (
 )
 from tensorglass.cli.options import fast_math_option, rules_in
 from tensorglass.cli.outputs import check_outputs, is_same_file
-from tensorglass.explore.rule_checking import check_firings
+from tensorglass.explore.rule_check.checking import check_firings
 from tensorglass.formats.files import Choice, choose, is_hlo
 from tensorglass.formats.in_place import EditedFile
 from tensorglass.formats.writing import Format, format_for, program_format, program_text
 from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.matching.nearest import explain
-from tensorglass.passes import applying
-from tensorglass.passes.simplification import GENERAL_RULES
+from tensorglass.passes import rewrite as rewrite_pass
+from tensorglass.passes.rules.simplify import GENERAL_RULES
 
 
 @click.command()
@@ -66,8 +66,8 @@ def rewrite(
     else:
         original, write = _open(file, module, output)
     rules = rules_in(scripts)
-    before = applying.typed(original)
-    result = applying.rewrite(before, rules or None, fast_math=fast_math, once=once)
+    before = rewrite_pass.typed(original)
+    result = rewrite_pass.rewrite(before, rules or None, fast_math=fast_math, once=once)
     fired = [rule for rule in rules or GENERAL_RULES if result.counts.get(rule.name)]
     known = replace(before, functions={**before.functions, **result.module.functions})
     for rule in fired if check else ():

@@ -3,11 +3,12 @@
 import click
 
 from tensorglass.cli.console import backend_option, module_option, print_text, read_module, threads_option
+from tensorglass.codegen.llvm.toolchain import assembly_text
 from tensorglass.compiler import STAGES, Compilation
 from tensorglass.explore.stages import stage_text
 from tensorglass.explore.trees import tree_text
 from tensorglass.formats.files import Choice
-from tensorglass.passes.applying import with_foreign_types
+from tensorglass.passes.rewrite import with_foreign_types
 
 
 @click.command()
@@ -39,5 +40,5 @@ def show(
         case "llvm":
             text = compilation.assembly.text
         case _:
-            text = compilation.target.assembly(compilation.assembly.text).expandtabs()
+            text = assembly_text(compilation.assembly.text, compilation.target).expandtabs()
     print_text(text)

@@ -17,8 +17,8 @@ from tensorglass.cli.console import (
     write_table,
 )
 from tensorglass.compiler import Compilation
-from tensorglass.explore import statistics
-from tensorglass.explore.statistics import Stats, Survey
+from tensorglass.explore.stats import statistics
+from tensorglass.explore.stats.statistics import Stats, Survey
 from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable, without_folder
 from tensorglass.ir.units import in_bytes, in_flops

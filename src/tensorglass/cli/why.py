@@ -16,15 +16,15 @@ from tensorglass.cli.console import (
     threads_option,
     write_json,
 )
-from tensorglass.explore import reasons
 from tensorglass.explore.lineage import Lineage
 from tensorglass.explore.measures import Ruler, verify_sizes
-from tensorglass.explore.pass_dumps import History, trace
+from tensorglass.explore.why import reasons
+from tensorglass.explore.why.pass_dumps import History, trace
 from tensorglass.formats.files import Choice
 from tensorglass.ir.errors import counted
 from tensorglass.ir.locations import printable
 from tensorglass.ir.units import in_bytes
-from tensorglass.passes.applying import typed_if_possible
+from tensorglass.passes.rewrite import typed_if_possible
 
 _MOST_LISTED = 6
 

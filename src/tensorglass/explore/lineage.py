@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
 from tensorglass.compiler import Compilation
-from tensorglass.formats.hlo.origins import Origins
+from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.formats.tg.spelling import name_text
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node
-from tensorglass.kernels.schedules import KernelSchedule
-from tensorglass.passes.applying import typed
-from tensorglass.passes.control import control_functions
-from tensorglass.passes.fusion import Decision
+from tensorglass.kernels.schedule.schedules import KernelSchedule
+from tensorglass.passes.control_flow import control_functions
+from tensorglass.passes.fusion.outline import Decision
 from tensorglass.passes.merges import Merge
+from tensorglass.passes.rewrite import typed
 
 MOST_COMPILED = 100_000
 """In nodes. A view should not take minutes."""
@@ -79,7 +79,7 @@ class Placement:
 class Lineage:
     def __init__(self, module: Module, threads: int | None = None, backend: str = "cpu") -> None:
         self.backend = backend
-        self.module, self.threads, self.origins = module, threads, Origins(module)
+        self.module, self.threads, self.origins = module, threads, SourceMap(module)
         self._copies: list[Merge] = []
 
     @cached_property

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorglass.backends.native import NativeProgram, Timing
-from tensorglass.backends.signature import Call
 from tensorglass.compiler import Compilation
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.kernels.plans import Copy, Launch
+from tensorglass.kernels.memory.plans import Copy, Launch
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
+from tensorglass.runtime.native import NativeProgram, Timing
+from tensorglass.runtime.signature import Call
 
 _MOST_RUNS = 50
 _SECONDS = 0.5

@@ -7,9 +7,7 @@ from math import prod, sqrt
 
 import numpy as np
 
-from tensorglass.backends.room import Claim, need_room
-from tensorglass.backends.shapes import inputs_in, value_of
-from tensorglass.backends.signature import Call, Signature, assemble, call_error, defaults_of
+from tensorglass.codegen.executables import Allocation
 from tensorglass.formats.files import explaining
 from tensorglass.formats.writing import Format, writing
 from tensorglass.ir import dtypes
@@ -17,8 +15,12 @@ from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.limits import MOST_RANK
 from tensorglass.ir.locations import Location
+from tensorglass.ir.sizes import value_of
 from tensorglass.ir.types import is_plain
 from tensorglass.ir.values import arrays_in
+from tensorglass.runtime.memory_check import check_memory
+from tensorglass.runtime.shapes import inputs_in
+from tensorglass.runtime.signature import Call, Signature, assemble, call_error, defaults_of
 
 DEFAULT_SIZE = 16
 
@@ -36,7 +38,7 @@ def random_inputs(signature: Signature, sizes: Mapping[str, int] | None = None, 
         raise Error(f"cannot run a tensor of more than {MOST_RANK} axes", signature.entry.location)
     needed = sum(prod(shape) * x.type.dtype.bytes for x, shape in zip(signature.inputs, shapes, strict=True))
     needed += 16 * max(map(prod, shapes), default=0)  # each is drawn in f64, and then scaled
-    need_room(needed, [Claim(*x) for x in signature.inputs], known_sizes)
+    check_memory(needed, [Allocation(*x) for x in signature.inputs], known_sizes)
     arrays = [random_array(generator, x.type.dtype, shape) for x, shape in zip(signature.inputs, shapes, strict=True)]
     defaults = _defaults(signature)
     return _call_with(

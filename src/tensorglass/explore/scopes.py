@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorglass.formats.hlo.origins import scope_of
+from tensorglass.formats.hlo.source_map import scope_of
 from tensorglass.ir.nodes import Function, Node
 
 _MOST_UNFOLDED = 60

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tensorglass.compiler import Compilation
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
-from tensorglass.kernels.guarding import guard
+from tensorglass.kernels.verify.bounds_checks import guard
 
 
 def stage_text(compilation: Compilation, stage: str, *, constants: bool = False) -> str:

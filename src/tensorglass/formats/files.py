@@ -12,9 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tensorglass.formats import onnx, stablehlo, torch
+from tensorglass.formats import stablehlo
 from tensorglass.formats.hlo.finding import Found, Span, find_modules, resembles_hlo
 from tensorglass.formats.hlo.reader import Progress
+from tensorglass.formats.onnx import reader as onnx
+from tensorglass.formats.pt2 import loading as pt2
 from tensorglass.formats.tg.parser import parse_tg
 from tensorglass.ir.errors import Error
 from tensorglass.ir.limits import MOST_TEXT_BYTES, SURELY_FREE
@@ -31,7 +33,7 @@ _TG_COMMENTS = re.compile(r"(?:\s|#[^\n]*+)*+")
 _PIECE = 4 << 20
 _FROM_OBJECTS: dict[str, Callable[[Any], Module]] = {
     "ModelProto": onnx.from_model,
-    "ExportedProgram": torch.from_program,
+    "ExportedProgram": pt2.from_program,
 }
 _pausing: list[bool] = []
 """Not empty while a reader has the garbage collector switched off."""
@@ -63,7 +65,7 @@ def parse(text: str, *, file: str = "<text>", module: Choice = None) -> Module:
 def load(path: Any, *, module: Choice = None) -> Module:
     """Read a file, which may be compressed. The format is told from the content, not from the name.
 
-    In place of a path it also takes an `onnx.ModelProto`, or a program from `torch.export`.
+    In place of a path it also takes an `onnx.ModelProto`, or a program from `pt2.export`.
     """
     if from_object := _FROM_OBJECTS.get(type(path).__name__):
         return from_object(path)
@@ -124,15 +126,15 @@ def _read_within_limits(stream: BinaryIO, file: str, length: int = 0) -> bytes:
 
 def _most_bytes(start: io.BytesIO) -> int:
     """A program takes several times the room of its text. An archive holds mostly weights."""
-    is_archive = start.getbuffer()[: len(torch.FIRST_BYTES)] == torch.FIRST_BYTES
+    is_archive = start.getbuffer()[: len(pt2.FIRST_BYTES)] == pt2.FIRST_BYTES
     return free_memory() // 2 if is_archive else min(MOST_TEXT_BYTES, free_memory() // 4)
 
 
 def modules_of(data: bytes | DataFile, file: str, path: Path | None, progress: Progress | None = None) -> list[Found]:
     if isinstance(data, DataFile) or data.startswith(onnx.FIRST_BYTE):
         return [Found((module := onnx.read_onnx(data, file, path)).name, module)]
-    if torch.is_archive(data):
-        return [Found((module := torch.read_archive(data, file)).name, module)]
+    if pt2.is_archive(data):
+        return [Found((module := pt2.read_archive(data, file)).name, module)]
     text = decode(data, file)
     del data  # a dump may be large
     return modules_in(text, file, progress)

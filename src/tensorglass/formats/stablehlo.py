@@ -2,7 +2,7 @@
 
 import re
 
-from tensorglass.foreign.dialects import extra
+from tensorglass.importers.dialects import extra
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.system.forking import import_lazily

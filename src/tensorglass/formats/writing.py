@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from tensorglass.foreign.dialects import is_foreign
 from tensorglass.formats.files import explaining
+from tensorglass.importers.dialects import is_foreign
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module

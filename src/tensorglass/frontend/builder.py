@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tensorglass.expressions import graph
 from tensorglass.formats.tg import syntax
 from tensorglass.formats.tg.parser import parse_type
 from tensorglass.frontend.operands import caller, is_number, mistake, to_array, to_dtype
@@ -18,6 +17,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node, parameter
 from tensorglass.ir.scopes import ANY_CONSTRUCTOR, TOO_DEEP, Body, Lifter
 from tensorglass.ir.types import UNKNOWN, DataType, TensorType, Type, TypeDefinition, add_definition
+from tensorglass.tracing import graph
 
 _MAIN = syntax.DEFAULT_NAME
 

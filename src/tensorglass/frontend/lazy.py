@@ -4,9 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from tensorglass.backends.programs import Program
 from tensorglass.compiler import compile
-from tensorglass.expressions.templates import adopt_enclosed
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.locations import Location
@@ -14,7 +12,9 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.scopes import Body
 from tensorglass.ir.types import TensorType
-from tensorglass.passes.sharing import structure_of
+from tensorglass.passes.cse import structure_of
+from tensorglass.runtime.programs import Program
+from tensorglass.tracing.templates import adopt_enclosed
 
 DATA, TRACED = "data", "traced"
 """The ops of the leaves: an array, and an argument of a function that `jit` is tracing."""

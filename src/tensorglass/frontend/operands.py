@@ -13,7 +13,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorglass.expressions.surface import PREFIX
 from tensorglass.formats.tg.parser import parse_size
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
@@ -21,6 +20,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Polynomial, Size
+from tensorglass.tracing.surface import PREFIX
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 

@@ -4,13 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from tensorglass.compiler import Compilation
-from tensorglass.expressions import graph
 from tensorglass.frontend.views import View, is_strided, stack_of, whole
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
+from tensorglass.tracing import graph
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,6 @@ from typing import Any
 import numpy as np
 
 from tensorglass.compiler import Compilation
-from tensorglass.expressions import SURFACE, graph
-from tensorglass.expressions.surface import default_dtype, literal
-from tensorglass.expressions.templates import Templates
 from tensorglass.frontend.lazy import DATA, TRACED, data_node, function_for, module_for, program_for
 from tensorglass.frontend.operands import caller, is_number, mistake, to_array, to_dtype
 from tensorglass.frontend.operators import Operators
@@ -25,6 +22,9 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import estimate
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing import SURFACE, graph
+from tensorglass.tracing.surface import default_dtype, literal
+from tensorglass.tracing.templates import Templates
 
 
 class Tensor(Operators):

@@ -10,8 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorglass.expressions import SURFACE, graph
-from tensorglass.expressions.surface import default_dtype, expand, literal
 from tensorglass.frontend.operands import Operand, caller, is_number, mistake, to_array
 from tensorglass.frontend.operators import Operators
 from tensorglass.infer.checker import verify_use
@@ -28,7 +26,9 @@ from tensorglass.matching.replacements import OF_THE_RESULT
 from tensorglass.matching.type_patterns import as_type
 from tensorglass.matching.value_patterns import constant_data
 from tensorglass.primitives import OPS
-from tensorglass.primitives.site import Site
+from tensorglass.primitives.context import OpContext
+from tensorglass.tracing import SURFACE, graph
+from tensorglass.tracing.surface import default_dtype, expand, literal
 
 
 class Terms:
@@ -141,11 +141,11 @@ class Term(Operators):
         try:
             nodes = _nodes(operands, OPS[op].peers if op in OPS else (0, 0))
             node = Node(op, tuple(nodes), {name: _attribute(op, name, x) for name, x in attributes.items()}, type)
-            site = Site(node, self._terms.module) if op in OPS else None
-            verify_use(node, site)
-            inferred = site.op.infer(site) if site else type
-            if site and not is_hint and type is not UNKNOWN:
-                site.need_type(type, inferred, "its type")
+            ctx = OpContext(node, self._terms.module) if op in OPS else None
+            verify_use(node, ctx)
+            inferred = ctx.op.infer(ctx) if ctx else type
+            if ctx and not is_hint and type is not UNKNOWN:
+                ctx.need_type(type, inferred, "its type")
         except Error as error:
             raise error.at(caller()) from None
         # The layout of a bitcast is part of what it means.

@@ -8,13 +8,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from tensorglass.expressions import graph
 from tensorglass.frontend.lazy import TRACED, data_node, function_for, program_for
 from tensorglass.frontend.operands import caller, mistake, to_dtype
 from tensorglass.frontend.tensor import Tensor
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing import graph
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.expressions import graph
-from tensorglass.expressions.surface import stretch
 from tensorglass.frontend.operands import caller, is_number, mistake
 from tensorglass.frontend.terms import Term, Terms, as_node
 from tensorglass.ir.errors import Error, Refusal
@@ -17,6 +15,8 @@ from tensorglass.ir.types import TensorType
 from tensorglass.matching.faults import brief
 from tensorglass.matching.patterns import Pattern, as_pattern
 from tensorglass.matching.rules import Build, Label, Rule, parameters_of
+from tensorglass.tracing import graph
+from tensorglass.tracing.surface import stretch
 
 
 def rule(pattern: Pattern | str, label: str) -> Callable[[Build], Rule]:

@@ -6,7 +6,6 @@ The compiler has no views of its own, only index arithmetic, so they are read ba
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorglass.expressions import graph
 from tensorglass.ir import sizes
 from tensorglass.ir.indexing import row_major_strides
 from tensorglass.ir.loops import Buffer
@@ -14,9 +13,10 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node, parameter, post_order
 from tensorglass.ir.sizes import Index, Size, estimate
 from tensorglass.ir.types import TensorType
-from tensorglass.kernels.proofs import Facts
-from tensorglass.passes.elements import Elements
+from tensorglass.kernels.verify.proofs import Facts
+from tensorglass.passes.fusion.elements import Elements
 from tensorglass.primitives.scope import Draft
+from tensorglass.tracing import graph
 
 Mask = tuple[tuple[int, int], ...]
 

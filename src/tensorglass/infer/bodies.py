@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tensorglass.expressions.surface import default_dtype
 from tensorglass.infer.checker import verify_written
 from tensorglass.infer.solver import Relation, Sizes, Solver
 from tensorglass.infer.variables import FAILED, Unknown, Variable, follow
@@ -11,6 +10,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.specialisation import specialise_type
 from tensorglass.ir.types import UNKNOWN, FunctionType, Type, TypeVariable, map_leaves
+from tensorglass.tracing.surface import default_dtype
 
 
 class Body:

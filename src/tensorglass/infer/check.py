@@ -1,8 +1,7 @@
 """`check`: infer what was left out, elaborate it to primitives, and verify every node."""
 
-from tensorglass.expressions.surface import PREFIX
-from tensorglass.foreign.dialects import is_foreign
-from tensorglass.foreign.regions import Overview
+from tensorglass.importers.dialects import is_foreign
+from tensorglass.importers.regions import Overview
 from tensorglass.infer.checker import verify
 from tensorglass.infer.elaboration import elaborate
 from tensorglass.ir.errors import Error
@@ -10,8 +9,9 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import UNKNOWN, DataType, FunctionType, Type, TypeVariable, is_plain, types_in
+from tensorglass.primitives.context import Condition
 from tensorglass.primitives.language import OPS_BEYOND_HLO
-from tensorglass.primitives.site import Condition
+from tensorglass.tracing.surface import PREFIX
 
 
 def check(module: Module) -> Module:

@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 
-from tensorglass.expressions import SURFACE
-from tensorglass.expressions.surface import PREFIX
 from tensorglass.infer.precision import converted, in_one_precision, may_mix_precisions
 from tensorglass.ir import sizes
 from tensorglass.ir.attributes import references_in
@@ -28,7 +26,9 @@ from tensorglass.ir.types import (
 )
 from tensorglass.primitives import OPS
 from tensorglass.primitives.attributes import Form
-from tensorglass.primitives.site import Condition, Site
+from tensorglass.primitives.context import Condition, OpContext
+from tensorglass.tracing import SURFACE
+from tensorglass.tracing.surface import PREFIX
 
 _OPERANDS_SHOWN = 6
 
@@ -113,27 +113,27 @@ class _Checker:
         return lacks_operand or not self._untyped.isdisjoint(references_in(node.attributes))
 
     def _typed(self, node: Node) -> Node:
-        site = Site(node, self.module) if node.op in OPS else None
-        verify_use(node, site)
-        if not site:
+        ctx = OpContext(node, self.module) if node.op in OPS else None
+        verify_use(node, ctx)
+        if not ctx:
             return node  # an opaque node is taken at its word
-        inferred = site.op.infer(site)
+        inferred = ctx.op.infer(ctx)
         if node.type is UNKNOWN:
-            site.need(inferred is not UNKNOWN, "its type to be written, since it is recursive")
+            ctx.need(inferred is not UNKNOWN, "its type to be written, since it is recursive")
             node = replace(node, type=without_layouts(inferred))
         else:
-            site.need_type(node.type, inferred, "its type")
+            ctx.need_type(node.type, inferred, "its type")
             for extent in (extent for tensor in tensors_in(node.type) for extent in tensor.shape):
                 if not sizes.at_most(0, extent):
-                    site.need_at_most(0, extent, f"sizes that are not negative, but has {extent}")
-        self.conditions += [replace(condition, node=node) for condition in site.conditions]
+                    ctx.need_at_most(0, extent, f"sizes that are not negative, but has {extent}")
+        self.conditions += [replace(condition, node=node) for condition in ctx.conditions]
         return node
 
 
-def verify_use(node: Node, site: Site | None) -> None:
-    """What must hold of a node before its type rule is asked. An op that we do not know has no site."""
-    if site:
-        site.verify_use()
+def verify_use(node: Node, ctx: OpContext | None) -> None:
+    """What must hold of a node before its type rule is asked. An op that we do not know has no context."""
+    if ctx:
+        ctx.verify_use()
     elif node.type is UNKNOWN or node.op.startswith(PREFIX):
         spellings = (node.op, PREFIX + node.op)
         alike = [name for spelling in spellings for name in get_close_matches(spelling, [*OPS, *SURFACE], 1, 0.8)]

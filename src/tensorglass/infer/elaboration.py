@@ -5,9 +5,6 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
 
-from tensorglass.expressions import SURFACE
-from tensorglass.expressions.surface import literal
-from tensorglass.expressions.templates import adopt_enclosed
 from tensorglass.infer.bodies import Body
 from tensorglass.infer.inference import Inference, settle_literals
 from tensorglass.infer.solver import Sizes
@@ -20,6 +17,9 @@ from tensorglass.ir.nodes import Function, Names, Node
 from tensorglass.ir.sizes import Atom, Symbol
 from tensorglass.ir.specialisation import specialise_node, symbols_in
 from tensorglass.ir.types import UNKNOWN, FunctionType, TensorType, Type, without_layouts
+from tensorglass.tracing import SURFACE
+from tensorglass.tracing.surface import literal
+from tensorglass.tracing.templates import adopt_enclosed
 
 
 def elaborate(module: Module) -> tuple[Module, set[str]]:

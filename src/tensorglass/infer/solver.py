@@ -10,9 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tensorglass.expressions import SURFACE
-from tensorglass.expressions.surface import literal
-from tensorglass.expressions.templates import Templates
 from tensorglass.infer.checker import describe, verify_use
 from tensorglass.infer.variables import FAILED, Clash, Unifier, Unknown, Variable, follow
 from tensorglass.ir import dtypes
@@ -24,8 +21,11 @@ from tensorglass.ir.sizes import Atom, Size, substitute
 from tensorglass.ir.specialisation import specialise_node, specialise_type
 from tensorglass.ir.types import UNKNOWN, DataType, FunctionType, TensorType, TupleType, Type, TypeDefinition, types_in
 from tensorglass.primitives import OPS
+from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import Category
-from tensorglass.primitives.site import Site
+from tensorglass.tracing import SURFACE
+from tensorglass.tracing.surface import literal
+from tensorglass.tracing.templates import Templates
 
 Sizes = Mapping[Atom, Size]
 _OPERANDS_SHOWN = 6
@@ -217,9 +217,9 @@ class Solver(Unifier):
             seen = OPS[node.op].inspects
             types = [*(follow(type)[0] for type in relation.operands[:seen]), *relation.operands[seen:]]
         typed = replace(node, operands=tuple(parameter(0, type) for type in types), type=declared)
-        site = _Site(typed, self, relation) if node.op in OPS else None
-        verify_use(typed, site)
-        return site.op.infer(site) if site else declared
+        ctx = _Site(typed, self, relation) if node.op in OPS else None
+        verify_use(typed, ctx)
+        return ctx.op.infer(ctx) if ctx else declared
 
     def _declared(self, relation: Relation) -> Type:
         is_known = relation.node.type is not UNKNOWN and not list(self.unknowns(relation.result))
@@ -232,7 +232,7 @@ class Solver(Unifier):
         return list(dict.fromkeys(f"{type} comes from {describe(node)}" for type, (_, node) in each if node))
 
 
-class _Site(Site):
+class _Site(OpContext):
     """Lets the type rule of an op unify where the checker would compare."""
 
     def __init__(self, node: Node, solver: Solver, relation: Relation) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function, Node, post_order
-from tensorglass.primitives.site import Jump
+from tensorglass.primitives.context import Jump
 
 DEEPEST_STACK = 1_000_000
 """In unfinished calls. One that is the last thing its function does is not counted."""

@@ -16,8 +16,8 @@ from tensorglass.ir.sizes import Atom
 from tensorglass.ir.specialisation import specialise
 from tensorglass.ir.types import tensors_in
 from tensorglass.primitives import OPS
+from tensorglass.primitives.context import Evaluation
 from tensorglass.primitives.op import Category
-from tensorglass.primitives.site import Evaluation
 
 
 class Interpreter(Driver):
@@ -29,11 +29,11 @@ class Interpreter(Driver):
         self.module = specialise(module, self.sizes)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
-        op, site = OPS[node.op], _Evaluation(node, self)
+        op, ctx = OPS[node.op], _Evaluation(node, self)
         if op.category is Category.STRUCTURE:
-            return op.reference(site, *operands)
+            return op.reference(ctx, *operands)
         with np.errstate(all="ignore"):  # overflow and NaN are results here, not accidents
-            return map_parts(op.reference(site, *operands), np.asarray)
+            return map_parts(op.reference(ctx, *operands), np.asarray)
 
     def map(self, function: Function, *arrays: Array) -> tuple[Array, ...]:
         shape = arrays[0].shape

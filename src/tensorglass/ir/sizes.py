@@ -299,6 +299,17 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     return recombine(total(c * product(map(replace, monomial)) for monomial, c in size.terms.items()))
 
 
+Sizes = Mapping[Atom, int]
+"""The value of each symbolic size in one call."""
+
+
+def value_of(size: Size, known: Sizes) -> int:
+    """The number that a size comes to. `known` must have all its symbols."""
+    value = substitute(size, known)
+    assert isinstance(value, int), f"{size} is not settled by {known}"
+    return value
+
+
 def estimate(size: Size) -> int:
     """A guess for heuristics, which takes each symbolic size to be moderately large."""
     guess = substitute(size, dict.fromkeys(leaves(size), 256))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from tensorglass.expressions import SURFACE
 from tensorglass.formats.tg.spelling import name_text, string, value_text
 from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.nodes import Node
@@ -28,6 +27,7 @@ from tensorglass.matching.value_patterns import constant_data, data_words, is_ev
 from tensorglass.primitives import OPS
 from tensorglass.primitives.attributes import REQUIRED
 from tensorglass.primitives.opaque import OPAQUE_OPS
+from tensorglass.tracing import SURFACE
 
 KNOWN_OPS = frozenset([*OPS, *OPAQUE_OPS, *SURFACE, "literal"])
 COMPARISONS = {direction.lower(): direction for direction in ("EQ", "NE", "LT", "LE", "GT", "GE")}

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
-from tensorglass.expressions.templates import adopt_enclosed
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
@@ -13,6 +12,7 @@ from tensorglass.ir.nodes import Function, Names, Node, post_order
 from tensorglass.ir.types import compatible, is_generic
 from tensorglass.matching.replacements import Effects, fitted, is_same, ordered_by_hand
 from tensorglass.matching.rules import Rule
+from tensorglass.tracing.templates import adopt_enclosed
 
 _MOST_SWEEPS = 50
 _KEEPER = Node("keeper")

@@ -19,7 +19,7 @@ from tensorglass.matching.faults import brief, shown
 from tensorglass.matching.hlo_values import entry_of, interpreted, items_of, words_of
 from tensorglass.matching.lists import Listed, items_text, many
 from tensorglass.matching.patterns import MISSING, Part, Pattern, Test, all_of
-from tensorglass.primitives.elementwise import computable
+from tensorglass.primitives.elementwise.definition import computable
 
 _LARGEST_LISTED = 4096
 

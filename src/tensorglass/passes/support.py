@@ -13,7 +13,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node, parameter
 from tensorglass.ir.sizes import Dynamic, leaves
 from tensorglass.ir.types import BufferType, tensors_in, types_in
-from tensorglass.passes.expansion import target_of
+from tensorglass.passes.legalize import target_of
 from tensorglass.primitives import OPS
 from tensorglass.primitives.structure import CALLEE, is_elided
 

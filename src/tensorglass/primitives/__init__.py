@@ -1,10 +1,6 @@
 """One record for each op, in a file for each family. `OPS` holds them all, under HLO's names."""
 
 from tensorglass.primitives import (
-    arithmetic,
-    bits,
-    comparison,
-    conversion,
     gathering,
     language,
     library,
@@ -15,8 +11,8 @@ from tensorglass.primitives import (
     scattering,
     sorting,
     structure,
-    transcendental,
 )
+from tensorglass.primitives.elementwise import arithmetic, bits, comparison, conversion, transcendental
 from tensorglass.primitives.op import OPS
 
 __all__ = [

@@ -10,27 +10,27 @@ from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.sizes import Index, Shape, Size
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import HINT, INTEGER, OPTIONAL_AXES, Attribute, Form
-from tensorglass.primitives.elementwise import computable
+from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pick, place
+from tensorglass.primitives.elementwise.definition import computable
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
-from tensorglass.primitives.site import Evaluation, Site, other_axes, pick, place
 
 
-def need_window_fits(site: Site, window: Sequence[Size], operand: TensorType) -> None:
-    site.need_each(window, operand.rank, "a slice size")
+def need_window_fits(ctx: OpContext, window: Sequence[Size], operand: TensorType) -> None:
+    ctx.need_each(window, operand.rank, "a slice size")
     what = f"a slice that fits in {operand}, but it has the shape {list(window)}"
     for size, extent in zip(window, operand.shape, strict=True):
-        site.need_at_most(0, size, what)
-        site.need_at_most(size, extent, what)
+        ctx.need_at_most(0, size, what)
+        ctx.need_at_most(size, extent, what)
 
 
-def need_starts(site: Site, first: int) -> None:
+def need_starts(ctx: OpContext, first: int) -> None:
     """The operands from `first` on are where a slice of the first operand starts."""
-    site.need(len(site.tensors) >= first, f"at least {first} operands")
-    site.need_operands(first + site.tensors[0].rank, ", with a start for each axis")
-    for start in site.tensors[first:]:
-        site.need(start.rank == 0 and start.dtype.kind in Kind.INTEGER, f"integer scalars as starts, not {start}")
+    ctx.need(len(ctx.tensors) >= first, f"at least {first} operands")
+    ctx.need_operands(first + ctx.tensors[0].rank, ", with a start for each axis")
+    for start in ctx.tensors[first:]:
+        ctx.need(start.rank == 0 and start.dtype.kind in Kind.INTEGER, f"integer scalars as starts, not {start}")
 
 
 def window_slices(starts: Sequence[Array], window: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
@@ -44,10 +44,10 @@ def index_in_window(scope: Scope, first: int, index: Index, window: Shape) -> In
     return tuple(i + scope.read(first + a, ()).clamped(shape[a] - window[a]) for a, i in enumerate(index))
 
 
-def _dynamic_slice_type(site: Site) -> TensorType:
-    need_starts(site, 1)
-    need_window_fits(site, site["dynamic_slice_sizes"], site.tensors[0])
-    return TensorType(site.tensors[0].dtype, site["dynamic_slice_sizes"])
+def _dynamic_slice_type(ctx: OpContext) -> TensorType:
+    need_starts(ctx, 1)
+    need_window_fits(ctx, ctx["dynamic_slice_sizes"], ctx.tensors[0])
+    return TensorType(ctx.tensors[0].dtype, ctx["dynamic_slice_sizes"])
 
 
 define(
@@ -57,7 +57,7 @@ define(
     arity=None,
     attributes={"dynamic_slice_sizes": Attribute(Form.SIZES)},
     infer=_dynamic_slice_type,
-    reference=lambda site, value, *starts: value[window_slices(starts, site.shape, value.shape)],
+    reference=lambda ctx, value, *starts: value[window_slices(starts, ctx.shape, value.shape)],
     element=lambda scope, index: scope.read(0, index_in_window(scope, 1, index, scope.result.shape)),
 )
 
@@ -69,13 +69,11 @@ class Addressing:
     which says where that window starts.
     """
 
-    def __init__(self, site: Site, indices: TensorType, names: Sequence[str]) -> None:
-        self.site, self.indices, self.names = site, indices, names
-        self.operand = site.tensors[0]
-        self.vector_axis: int = site["index_vector_dim"]
-        self.window_axes, self.dropped, self.indexed, self.batching, self.index_batching = (
-            site[name] for name in names
-        )
+    def __init__(self, ctx: OpContext, indices: TensorType, names: Sequence[str]) -> None:
+        self.ctx, self.indices, self.names = ctx, indices, names
+        self.operand = ctx.tensors[0]
+        self.vector_axis: int = ctx["index_vector_dim"]
+        self.window_axes, self.dropped, self.indexed, self.batching, self.index_batching = (ctx[name] for name in names)
         self.spanned = other_axes(self.operand.rank, self.dropped, self.batching)
         """The axes of the operand that the window axes of the slices run along."""
         self.index_axes = other_axes(indices.rank, [self.vector_axis])
@@ -83,21 +81,21 @@ class Addressing:
         self.picking_axes = other_axes(self.rank, self.window_axes)
 
     def verify(self) -> None:
-        site, operand, indices = self.site, self.operand, self.indices
+        ctx, operand, indices = self.ctx, self.operand, self.indices
         window, dropped, indexed, batching, index_batching = self.names
-        site.need(indices.dtype.kind in Kind.INTEGER, f"integer indices, not {indices.dtype}")
-        site.need(0 <= self.vector_axis <= indices.rank, f"index_vector_dim to be at most {indices.rank}")
-        site.need_axes(self.window_axes, self.rank, window)
-        site.need(list(self.window_axes) == sorted(self.window_axes), f"{window} in ascending order")
-        site.need_axes(self.dropped + self.batching, operand.rank, f"{dropped} and {batching}")
-        site.need_axes(self.indexed + self.batching, operand.rank, f"{indexed} and {batching}")
-        site.need_axes(self.index_batching, indices.rank, index_batching)
-        site.need(self.vector_axis not in self.index_batching, f"index_vector_dim outside {index_batching}")
-        site.need_each(self.window_axes, len(self.spanned), f"an entry of {window}")
+        ctx.need(indices.dtype.kind in Kind.INTEGER, f"integer indices, not {indices.dtype}")
+        ctx.need(0 <= self.vector_axis <= indices.rank, f"index_vector_dim to be at most {indices.rank}")
+        ctx.need_axes(self.window_axes, self.rank, window)
+        ctx.need(list(self.window_axes) == sorted(self.window_axes), f"{window} in ascending order")
+        ctx.need_axes(self.dropped + self.batching, operand.rank, f"{dropped} and {batching}")
+        ctx.need_axes(self.indexed + self.batching, operand.rank, f"{indexed} and {batching}")
+        ctx.need_axes(self.index_batching, indices.rank, index_batching)
+        ctx.need(self.vector_axis not in self.index_batching, f"index_vector_dim outside {index_batching}")
+        ctx.need_each(self.window_axes, len(self.spanned), f"an entry of {window}")
         length = indices.shape[self.vector_axis] if self.vector_axis < indices.rank else 1
-        site.need_equal([length], [len(self.indexed)], f"index vectors as long as {indexed}")
+        ctx.need_equal([length], [len(self.indexed)], f"index vectors as long as {indexed}")
         batch_sizes = pick(operand.shape, self.batching), pick(indices.shape, self.index_batching)
-        site.need_equal(*batch_sizes, "equal sizes on the batching axes")
+        ctx.need_equal(*batch_sizes, "equal sizes on the batching axes")
 
     def slices_shape(self, window: Sequence[Size]) -> Shape:
         picking = pick(self.indices.shape, self.index_axes)
@@ -134,34 +132,34 @@ _GATHER_AXES = (
 )
 
 
-def _addressing(site: Site) -> Addressing:
-    return Addressing(site, site.tensors[1], _GATHER_AXES)
+def _addressing(ctx: OpContext) -> Addressing:
+    return Addressing(ctx, ctx.tensors[1], _GATHER_AXES)
 
 
-def _gather_type(site: Site) -> TensorType:
-    addressing, window = _addressing(site), site["slice_sizes"]
+def _gather_type(ctx: OpContext) -> TensorType:
+    addressing, window = _addressing(ctx), ctx["slice_sizes"]
     addressing.verify()
-    need_window_fits(site, window, addressing.operand)
+    need_window_fits(ctx, window, addressing.operand)
     for axis in addressing.dropped + addressing.batching:
-        site.need_at_most(window[axis], 1, f"a slice size of at most 1 on axis {axis}, which it collapses")
+        ctx.need_at_most(window[axis], 1, f"a slice size of at most 1 on axis {axis}, which it collapses")
     shape = addressing.slices_shape(pick(window, addressing.spanned))
     for axis in addressing.dropped:
         if window[axis] != 1 and 0 not in shape:
-            site.need_at_most(1, addressing.operand.shape[axis], f"an element to read on axis {axis}")
+            ctx.need_at_most(1, addressing.operand.shape[axis], f"an element to read on axis {axis}")
     return TensorType(addressing.operand.dtype, shape)
 
 
-def _last_start(site: Site, axis: int) -> Any:
-    return site.tensors[0].shape[axis] - sizes.maximum(site["slice_sizes"][axis], 1)
+def _last_start(ctx: OpContext, axis: int) -> Any:
+    return ctx.tensors[0].shape[axis] - sizes.maximum(ctx["slice_sizes"][axis], 1)
 
 
-def _gather(site: Evaluation, operand: Array, indices: Array) -> Array:
-    if 0 in site.shape:
-        return np.zeros(site.shape, operand.dtype)
-    starts, offsets = _addressing(site).locate(np.indices(site.shape, sparse=True))
+def _gather(ctx: Evaluation, operand: Array, indices: Array) -> Array:
+    if 0 in ctx.shape:
+        return np.zeros(ctx.shape, operand.dtype)
+    starts, offsets = _addressing(ctx).locate(np.indices(ctx.shape, sparse=True))
     for axis, at in starts.items():
-        offsets[axis] = offsets[axis] + np.clip(as_positions(indices)[at], 0, _last_start(site, axis))
-    return np.broadcast_to(operand[tuple(offsets)], site.shape)
+        offsets[axis] = offsets[axis] + np.clip(as_positions(indices)[at], 0, _last_start(ctx, axis))
+    return np.broadcast_to(operand[tuple(offsets)], ctx.shape)
 
 
 def _gather_element(scope: Scope, index: Index) -> Scalar:

@@ -8,39 +8,37 @@ from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import AXES, HINT, Attribute, Form
-from tensorglass.primitives.conversion import convert
+from tensorglass.primitives.context import Evaluation, OpContext
+from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.op import Category, define
-from tensorglass.primitives.site import Evaluation, Site
 
 
 def _precise(value: Array) -> Array:
     return value.astype(np.complex128 if value.dtype.kind == "c" else np.float64)
 
 
-def _fft_type(site: Site) -> TensorType:
-    (operand,), kind, lengths = site.tensors, site["fft_type"], site["fft_length"]
-    site.need(1 <= len(lengths) <= min(3, operand.rank) and min(lengths) >= 0, "1 to 3 lengths, one for each last axis")
-    site.need(
+def _fft_type(ctx: OpContext) -> TensorType:
+    (operand,), kind, lengths = ctx.tensors, ctx["fft_type"], ctx["fft_length"]
+    ctx.need(1 <= len(lengths) <= min(3, operand.rank) and min(lengths) >= 0, "1 to 3 lengths, one for each last axis")
+    ctx.need(
         operand.dtype in ((dtypes.f32, dtypes.f64) if kind == "RFFT" else (dtypes.c64, dtypes.c128)),
         f"another dtype than {operand.dtype} for {kind}",
     )
     batch, halved = operand.shape[: -len(lengths)], (*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1)
     if kind in ("FFT", "IFFT"):
         return operand
-    site.need_equal(
-        operand.shape[len(batch) :], halved if kind == "IRFFT" else lengths, "last axes that fit fft_length"
-    )
+    ctx.need_equal(operand.shape[len(batch) :], halved if kind == "IRFFT" else lengths, "last axes that fit fft_length")
     if kind == "RFFT":
         return TensorType(dtypes.complex_of(operand.dtype), batch + halved)
     return TensorType(dtypes.real_part(operand.dtype), batch + lengths)
 
 
-def _fft(site: Evaluation, value: Array) -> Array:
-    kind, lengths = site["fft_type"], site["fft_length"]
+def _fft(ctx: Evaluation, value: Array) -> Array:
+    kind, lengths = ctx["fft_type"], ctx["fft_length"]
     if not value.size:
-        return np.zeros((*value.shape[:-1], sizes.estimate(site.result.shape[-1])), site.result.dtype.numpy)
+        return np.zeros((*value.shape[:-1], sizes.estimate(ctx.result.shape[-1])), ctx.result.dtype.numpy)
     transform = getattr(np.fft, f"{kind.lower()}n")
-    return convert(transform(value, lengths if kind == "IRFFT" else None, range(-len(lengths), 0)), site.result.dtype)
+    return convert(transform(value, lengths if kind == "IRFFT" else None, range(-len(lengths), 0)), ctx.result.dtype)
 
 
 define(
@@ -55,23 +53,23 @@ define(
 )
 
 
-def _square_matrices(site: Site) -> TensorType:
-    matrices = site.tensors[0]
-    site.need_kind(matrices, Kind.INEXACT)
-    site.need(matrices.rank >= 2, "matrices")
-    site.need_equal(matrices.shape[-1:], matrices.shape[-2:-1], "square matrices, with equal sizes")
+def _square_matrices(ctx: OpContext) -> TensorType:
+    matrices = ctx.tensors[0]
+    ctx.need_kind(matrices, Kind.INEXACT)
+    ctx.need(matrices.rank >= 2, "matrices")
+    ctx.need_equal(matrices.shape[-1:], matrices.shape[-2:-1], "square matrices, with equal sizes")
     return matrices
 
 
-def _cholesky(site: Evaluation, value: Array) -> Array:
-    matrices = _precise(value) if site["lower"] else _precise(value).mT.conj()
+def _cholesky(ctx: Evaluation, value: Array) -> Array:
+    matrices = _precise(value) if ctx["lower"] else _precise(value).mT.conj()
     factors = np.empty_like(matrices)
     for index in np.ndindex(matrices.shape[:-2]):
         try:
             factors[index] = np.linalg.cholesky(matrices[index])
         except np.linalg.LinAlgError:
             factors[index] = np.tril(np.full(matrices.shape[-2:], np.nan))
-    return convert(factors if site["lower"] else factors.mT.conj(), site.result.dtype)
+    return convert(factors if ctx["lower"] else factors.mT.conj(), ctx.result.dtype)
 
 
 define(
@@ -86,25 +84,25 @@ define(
 )
 
 
-def _solution_type(site: Site) -> TensorType:
-    a, b = _square_matrices(site), site.tensors[1]
-    site.need((a.dtype, a.rank) == (b.dtype, b.rank), f"one dtype and one rank, but is given {a} and {b}")
-    site.need_equal(a.shape[:-1], (*b.shape[:-2], b.shape[-2 if site["left_side"] else -1]), "sizes that fit")
+def _solution_type(ctx: OpContext) -> TensorType:
+    a, b = _square_matrices(ctx), ctx.tensors[1]
+    ctx.need((a.dtype, a.rank) == (b.dtype, b.rank), f"one dtype and one rank, but is given {a} and {b}")
+    ctx.need_equal(a.shape[:-1], (*b.shape[:-2], b.shape[-2 if ctx["left_side"] else -1]), "sizes that fit")
     return b
 
 
-def _triangular_solve(site: Evaluation, *values: Array) -> Any:
-    (a, x), is_lower = map(_precise, values), site["lower"]
-    if site["transpose_a"] != "NO_TRANSPOSE":
-        a, is_lower = a.mT.conj() if site["transpose_a"] == "ADJOINT" else a.mT, not is_lower
-    if not site["left_side"]:  # x a = b is a' x' = b'
+def _triangular_solve(ctx: Evaluation, *values: Array) -> Any:
+    (a, x), is_lower = map(_precise, values), ctx["lower"]
+    if ctx["transpose_a"] != "NO_TRANSPOSE":
+        a, is_lower = a.mT.conj() if ctx["transpose_a"] == "ADJOINT" else a.mT, not is_lower
+    if not ctx["left_side"]:  # x a = b is a' x' = b'
         a, x, is_lower = a.mT, x.mT, not is_lower
     for row in range(a.shape[-1])[:: 1 if is_lower else -1]:
         known = slice(0, row) if is_lower else slice(row + 1, None)
         x[..., row, :] -= (a[..., row : row + 1, known] @ x[..., known, :])[..., 0, :]
-        if not site["unit_diagonal"]:
+        if not ctx["unit_diagonal"]:
             x[..., row, :] /= a[..., row, row, None]
-    return convert(x if site["left_side"] else x.mT, site.result.dtype)
+    return convert(x if ctx["left_side"] else x.mT, ctx.result.dtype)
 
 
 define(

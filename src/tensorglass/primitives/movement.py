@@ -13,25 +13,25 @@ from tensorglass.ir.sizes import Index, Size
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import AXES, INTEGER, OPTIONAL_AXES, Attribute, Form
-from tensorglass.primitives.conversion import convert
+from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pick, place
+from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
-from tensorglass.primitives.site import Evaluation, Site, other_axes, pick, place
 
 Padding = Sequence[tuple[Any, Any, Any]]
 """For each axis: how much goes before the first element, after the last, and between any two."""
 
 
-def _iota_type(site: Site) -> TensorType:
-    site.need_axes([site["iota_dimension"]], site.result.rank, "iota_dimension")
-    site.need_kind(site.result, site.op.kinds)
-    return site.result
+def _iota_type(ctx: OpContext) -> TensorType:
+    ctx.need_axes([ctx["iota_dimension"]], ctx.result.rank, "iota_dimension")
+    ctx.need_kind(ctx.result, ctx.op.kinds)
+    return ctx.result
 
 
-def _iota(site: Evaluation) -> Array:
-    positions = np.indices(site.shape, sparse=True)[site["iota_dimension"]]
-    return np.broadcast_to(convert(positions, site.result.dtype), site.shape)
+def _iota(ctx: Evaluation) -> Array:
+    positions = np.indices(ctx.shape, sparse=True)[ctx["iota_dimension"]]
+    return np.broadcast_to(convert(positions, ctx.result.dtype), ctx.shape)
 
 
 define(
@@ -52,27 +52,27 @@ define(
     Category.VIEW,
     arity=0,
     attributes={"value": Attribute(Form.SIZE)},
-    infer=lambda site: TensorType(dtypes.s64),
-    reference=lambda site: np.int64(site["value"]),
+    infer=lambda ctx: TensorType(dtypes.s64),
+    reference=lambda ctx: np.int64(ctx["value"]),
     element=lambda scope, index: scalar.index_scalar(scope["value"]).to(dtypes.s64),
 )
 
 
-def _broadcast_type(site: Site) -> TensorType:
-    (operand,), axes, shape = site.tensors, site["dimensions"], site.result.shape
-    site.need_each(axes, operand.rank, "an entry of dimensions")
-    site.need_axes(axes, len(shape), "dimensions")
+def _broadcast_type(ctx: OpContext) -> TensorType:
+    (operand,), axes, shape = ctx.tensors, ctx["dimensions"], ctx.result.shape
+    ctx.need_each(axes, operand.rank, "an entry of dimensions")
+    ctx.need_axes(axes, len(shape), "dimensions")
     kept = [axis for axis, extent in enumerate(operand.shape) if extent != 1]
-    site.need_equal(
+    ctx.need_equal(
         pick(operand.shape, kept), pick(shape, pick(axes, kept)), "the sizes that it does not repeat to be equal"
     )
     return TensorType(operand.dtype, shape)
 
 
-def _broadcast(site: Evaluation, value: Array) -> Array:
-    axes = site["dimensions"]
+def _broadcast(ctx: Evaluation, value: Array) -> Array:
+    axes = ctx["dimensions"]
     in_order = value.transpose(np.argsort(axes).tolist())
-    return np.broadcast_to(np.expand_dims(in_order, other_axes(len(site.shape), axes)), site.shape)
+    return np.broadcast_to(np.expand_dims(in_order, other_axes(len(ctx.shape), axes)), ctx.shape)
 
 
 def _broadcast_element(scope: Scope, index: Index) -> Scalar:
@@ -92,10 +92,10 @@ define(
 )
 
 
-def _reshape_type(site: Site) -> TensorType:
-    (operand,) = site.tensors
-    site.need_equal([operand.size], [site.result.size], "equal numbers of elements")
-    return TensorType(operand.dtype, site.result.shape)
+def _reshape_type(ctx: OpContext) -> TensorType:
+    (operand,) = ctx.tensors
+    ctx.need_equal([operand.size], [ctx.result.size], "equal numbers of elements")
+    return TensorType(operand.dtype, ctx.result.shape)
 
 
 define(
@@ -104,16 +104,16 @@ define(
     Category.VIEW,
     arity=1,
     infer=_reshape_type,
-    reference=lambda site, value: value.reshape(site.shape),
-    lands=lambda site, index: reshape_index(index, site.tensors[0].shape, site.result.shape),
+    reference=lambda ctx, value: value.reshape(ctx.shape),
+    lands=lambda ctx, index: reshape_index(index, ctx.tensors[0].shape, ctx.result.shape),
     element=lambda scope, index: scope.read(0, reshape_index(index, scope.result.shape, scope.tensors[0].shape)),
 )
 
 
-def _transpose_type(site: Site) -> TensorType:
-    (operand,), axes = site.tensors, site["dimensions"]
-    site.need_each(axes, operand.rank, "an entry of dimensions")
-    site.need_axes(axes, operand.rank, "dimensions")
+def _transpose_type(ctx: OpContext) -> TensorType:
+    (operand,), axes = ctx.tensors, ctx["dimensions"]
+    ctx.need_each(axes, operand.rank, "an entry of dimensions")
+    ctx.need_axes(axes, operand.rank, "dimensions")
     return TensorType(operand.dtype, pick(operand.shape, axes))
 
 
@@ -124,15 +124,15 @@ define(
     arity=1,
     attributes={"dimensions": AXES},
     infer=_transpose_type,
-    reference=lambda site, value: value.transpose(site["dimensions"]),
-    lands=lambda site, index: pick(index, site["dimensions"]),
+    reference=lambda ctx, value: value.transpose(ctx["dimensions"]),
+    lands=lambda ctx, index: pick(index, ctx["dimensions"]),
     element=lambda scope, index: scope.read(0, place((scope["dimensions"], index))),
 )
 
 
-def _reverse_type(site: Site) -> TensorType:
-    site.need_axes(site["dimensions"], site.tensors[0].rank, "dimensions")
-    return site.tensors[0]
+def _reverse_type(ctx: OpContext) -> TensorType:
+    ctx.need_axes(ctx["dimensions"], ctx.tensors[0].rank, "dimensions")
+    return ctx.tensors[0]
 
 
 def _reverse_element(scope: Scope, index: Index) -> Scalar:
@@ -147,19 +147,19 @@ define(
     arity=1,
     attributes={"dimensions": AXES},
     infer=_reverse_type,
-    reference=lambda site, value: np.flip(value, site["dimensions"]),
+    reference=lambda ctx, value: np.flip(value, ctx["dimensions"]),
     element=_reverse_element,
 )
 
 
-def _slice_type(site: Site) -> TensorType:
-    (operand,) = site.tensors
-    site.need_each(site["slice"], operand.rank, "a range")
+def _slice_type(ctx: OpContext) -> TensorType:
+    (operand,) = ctx.tensors
+    ctx.need_each(ctx["slice"], operand.rank, "a range")
     shape = []
-    for (start, limit, step), extent in zip(site["slice"], operand.shape, strict=True):
-        site.need(isinstance(step, int) and step > 0, f"a positive stride, but has {step}")
+    for (start, limit, step), extent in zip(ctx["slice"], operand.shape, strict=True):
+        ctx.need(isinstance(step, int) and step > 0, f"a positive stride, but has {step}")
         for low, high in (0, start), (start, limit), (limit, extent):
-            site.need_at_most(low, high, f"the range {start}:{limit} to lie within 0:{extent}")
+            ctx.need_at_most(low, high, f"the range {start}:{limit} to lie within 0:{extent}")
         shape.append(sizes.ceiling_divide(limit - start, step))
     return TensorType(operand.dtype, tuple(shape))
 
@@ -175,7 +175,7 @@ define(
     arity=1,
     attributes={"slice": Attribute(Form.SLICES)},
     infer=_slice_type,
-    reference=lambda site, value: value[tuple(slice(*bounds) for bounds in site["slice"])],
+    reference=lambda ctx, value: value[tuple(slice(*bounds) for bounds in ctx["slice"])],
     element=_slice_element,
 )
 
@@ -208,14 +208,14 @@ def unpadded(index: Sequence[Size], shape: Sequence[Size], padding: Padding) -> 
     return tuple(source), scalar.all_of(*conditions)
 
 
-def _pad_type(site: Site) -> TensorType:
-    (operand, filler), padding = site.tensors, site["padding"]
-    site.need_type(filler, TensorType(operand.dtype), "the padding value")
-    site.need_each(padding, operand.rank, "padding")
-    site.need(all(isinstance(gap, int) and gap >= 0 for _, _, gap in padding), "interior padding of 0 or more")
+def _pad_type(ctx: OpContext) -> TensorType:
+    (operand, filler), padding = ctx.tensors, ctx["padding"]
+    ctx.need_type(filler, TensorType(operand.dtype), "the padding value")
+    ctx.need_each(padding, operand.rank, "padding")
+    ctx.need(all(isinstance(gap, int) and gap >= 0 for _, _, gap in padding), "interior padding of 0 or more")
     shape = padded_shape(operand.shape, padding)
     for extent in shape:
-        site.need_at_most(0, extent, f"to cut off no more than there is, but would give the shape {list(shape)}")
+        ctx.need_at_most(0, extent, f"to cut off no more than there is, but would give the shape {list(shape)}")
     return TensorType(operand.dtype, shape)
 
 
@@ -232,23 +232,23 @@ define(
     attributes={"padding": Attribute(Form.PADDING, ())},
     infer=_pad_type,
     peers=(0, None),
-    reference=lambda site, value, filler: pad(value, filler, site["padding"]),
+    reference=lambda ctx, value, filler: pad(value, filler, ctx["padding"]),
     element=_pad_element,
     weight=3,
 )
 
 
-def _concatenate_type(site: Site) -> TensorType:
-    site.need(bool(site.tensors), "at least one operand")
-    site.need(len(site["dimensions"]) == 1, "exactly one axis in dimensions")
-    first, (axis,) = site.tensors[0], site["dimensions"]
-    site.need_axes([axis], first.rank, "dimensions")
+def _concatenate_type(ctx: OpContext) -> TensorType:
+    ctx.need(bool(ctx.tensors), "at least one operand")
+    ctx.need(len(ctx["dimensions"]) == 1, "exactly one axis in dimensions")
+    first, (axis,) = ctx.tensors[0], ctx["dimensions"]
+    ctx.need_axes([axis], first.rank, "dimensions")
     others = other_axes(first.rank, [axis])
-    for operand in site.tensors:
+    for operand in ctx.tensors:
         alike = (operand.dtype, operand.rank) == (first.dtype, first.rank)
-        site.need(alike, f"one dtype and one rank, but is given {first} and {operand}")
-        site.need_equal(pick(first.shape, others), pick(operand.shape, others), "equal sizes on the other axes")
-    extent = sizes.total(operand.shape[axis] for operand in site.tensors)
+        ctx.need(alike, f"one dtype and one rank, but is given {first} and {operand}")
+        ctx.need_equal(pick(first.shape, others), pick(operand.shape, others), "equal sizes on the other axes")
+    extent = sizes.total(operand.shape[axis] for operand in ctx.tensors)
     return TensorType(first.dtype, place(([axis], [extent]), (others, pick(first.shape, others))))
 
 
@@ -266,10 +266,10 @@ def _fill_concatenate(scope: Scope, results: Sequence[Buffer]) -> None:
 define(
     "concatenate",
     "Join the operands along one axis.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=None,
     attributes={"dimensions": AXES},
     infer=_concatenate_type,
-    reference=lambda site, *values: np.concatenate(values, site["dimensions"][0]),
+    reference=lambda ctx, *values: np.concatenate(values, ctx["dimensions"][0]),
     fill=_fill_concatenate,
 )

@@ -16,8 +16,8 @@ from tensorglass.primitives.attributes import Attribute
 from tensorglass.primitives.scalar import Scalar
 
 if TYPE_CHECKING:
+    from tensorglass.primitives.context import OpContext
     from tensorglass.primitives.scope import Scope
-    from tensorglass.primitives.site import Site
 
 
 class Category(Enum):
@@ -28,9 +28,9 @@ class Category(Enum):
     """Each element is found in an operand, so the op can become index arithmetic in its users."""
     REDUCTION = auto()
     PRODUCT = auto()
-    COMPOSITE = auto()
+    MULTI_NEST = auto()
     """It takes several loop nests."""
-    COMPOUND = auto()
+    COMPOSITE = auto()
     """It is expanded to other ops before it is run."""
     LIBRARY = auto()
     """It is left to NumPy, even in a native program."""
@@ -49,7 +49,7 @@ class Op:
     kinds: Kind = Kind.DATA
     """The dtypes that it is defined on."""
 
-    infer: Callable[[Site], Type]
+    infer: Callable[[OpContext], Type]
     """The type rule."""
     peers: tuple[int, int | None] = (0, 0)
     """The range of the operands that share a dtype, which a literal among them takes."""
@@ -58,21 +58,21 @@ class Op:
     reference: Callable[..., Any]
     """The result in NumPy, or a `Jump`, from an `Evaluation` and the values of the operands."""
     expand: Callable[..., Node] | None = None
-    """For a COMPOUND op: its result, from the `Site` and the operands."""
+    """For a COMPOSITE op: its result, from the `OpContext` and the operands."""
     element: Callable[[Scope, Index], Scalar | Sequence[Scalar]] | None = None
     """One element of the result, or one of each if there are several results."""
     fill: Callable[[Scope, Sequence[Buffer]], None] | None = None
     """For an op without `element`: the nests that write its results."""
-    updates: Callable[[Site], int] = lambda site: 0
+    updates: Callable[[OpContext], int] = lambda ctx: 0
     """How many of the first operands `fill` expects to find already in the results."""
-    lands: Callable[[Site, Index], Index] | None = None
+    lands: Callable[[OpContext, Index], Index] | None = None
     """For a view that only rearranges: where in the result an element of the operand ends up."""
     native: Callable[..., Scalar] | None = None
-    """For an op on scalars: simpler ops or instructions, from scalar operands and the `Site`."""
+    """For an op on scalars: simpler ops or instructions, from scalar operands and the `OpContext`."""
 
     weight: int = 0
     """Roughly the instructions that one element takes, not counting loads."""
-    steps: Callable[[Site], Size] = lambda site: 1
+    steps: Callable[[OpContext], Size] = lambda ctx: 1
     """How many times that is spent on each element: the length of a sum, for instance."""
     rereads: bool = False
     """Whether it may read an element of an operand many times."""
@@ -83,10 +83,10 @@ class Op:
     def __repr__(self) -> str:
         return f"<Op {self.name}>"
 
-    def cost(self, site: Site) -> Size:
+    def cost(self, ctx: OpContext) -> Size:
         """An estimate of the work in a node of this op."""
-        first = next(tensors_in(site.node.type), None)
-        return first.size * self.steps(site) * max(self.weight, 1) if first else 0
+        first = next(tensors_in(ctx.node.type), None)
+        return first.size * self.steps(ctx) * max(self.weight, 1) if first else 0
 
 
 OPS: dict[str, Op] = {}

@@ -13,37 +13,37 @@ from tensorglass.ir.sizes import Index, Shape
 from tensorglass.ir.types import UNKNOWN, TensorType
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import OPTIONAL_AXES, Attribute, Form
-from tensorglass.primitives.conversion import convert
-from tensorglass.primitives.elementwise import computable
+from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pick, place
+from tensorglass.primitives.elementwise.conversion import convert
+from tensorglass.primitives.elementwise.definition import computable
 from tensorglass.primitives.movement import pad, unpadded
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
-from tensorglass.primitives.site import Evaluation, Site, other_axes, pick, place
 from tensorglass.primitives.windows import WINDOW, Window
 
 
-def _result_dtype(site: Site) -> DType:
+def _result_dtype(ctx: OpContext) -> DType:
     """It may be wider than that of the operands, so a written type decides."""
-    left, right = (operand.dtype for operand in site.tensors)
-    if site.node.type is not UNKNOWN:
-        site.need_kind(site.result, Kind.DATA)
-        return site.result.dtype
-    site.need(left is right, f"its result type to be written, since it multiplies {left} by {right}")
+    left, right = (operand.dtype for operand in ctx.tensors)
+    if ctx.node.type is not UNKNOWN:
+        ctx.need_kind(ctx.result, Kind.DATA)
+        return ctx.result.dtype
+    ctx.need(left is right, f"its result type to be written, since it multiplies {left} by {right}")
     return left
 
 
-def _sum_dtype(site: Site) -> DType:
+def _sum_dtype(ctx: OpContext) -> DType:
     """What products are formed and summed in: floats are never narrower than f32."""
-    involved = [site.result.dtype, *(operand.dtype for operand in site.tensors)]
+    involved = [ctx.result.dtype, *(operand.dtype for operand in ctx.tensors)]
     if not any(dtype.kind in Kind.INEXACT for dtype in involved):
-        return site.result.dtype
+        return ctx.result.dtype
     real = dtypes.f64 if dtypes.f64 in map(dtypes.real_part, involved) else dtypes.f32
     return dtypes.complex_of(real) if any(dtype.kind is Kind.COMPLEX for dtype in involved) else real
 
 
-def _widened(site: Evaluation, value: Array) -> Array:
-    dtype = _sum_dtype(site)
+def _widened(ctx: Evaluation, value: Array) -> Array:
+    dtype = _sum_dtype(ctx)
     return computable(
         convert(convert(value, dtype), {Kind.FLOAT: dtypes.f64, Kind.COMPLEX: dtypes.c128}.get(dtype.kind, dtype))
     )
@@ -67,34 +67,34 @@ class _Side(NamedTuple):
     contracting: tuple[int, ...]
 
 
-def _sides(site: Site) -> list[_Side]:
+def _sides(ctx: OpContext) -> list[_Side]:
     sides = []
-    for name, operand in zip(("lhs", "rhs"), site.tensors, strict=True):
-        batch, contracting = site[f"{name}_batch_dims"], site[f"{name}_contracting_dims"]
-        site.need_axes(batch + contracting, operand.rank, f"{name}_batch_dims and {name}_contracting_dims")
+    for name, operand in zip(("lhs", "rhs"), ctx.tensors, strict=True):
+        batch, contracting = ctx[f"{name}_batch_dims"], ctx[f"{name}_contracting_dims"]
+        ctx.need_axes(batch + contracting, operand.rank, f"{name}_batch_dims and {name}_contracting_dims")
         sides.append(_Side(batch, tuple(other_axes(operand.rank, batch, contracting)), contracting))
     return sides
 
 
-def _dot_type(site: Site) -> TensorType:
-    (a, b), (left, right) = (operand.shape for operand in site.tensors), _sides(site)
-    site.need_equal(pick(a, left.batch), pick(b, right.batch), "equal batch dimensions")
-    site.need_equal(pick(a, left.contracting), pick(b, right.contracting), "equal contracting dimensions")
-    return TensorType(_result_dtype(site), pick(a, left.batch + left.free) + pick(b, right.free))
+def _dot_type(ctx: OpContext) -> TensorType:
+    (a, b), (left, right) = (operand.shape for operand in ctx.tensors), _sides(ctx)
+    ctx.need_equal(pick(a, left.batch), pick(b, right.batch), "equal batch dimensions")
+    ctx.need_equal(pick(a, left.contracting), pick(b, right.contracting), "equal contracting dimensions")
+    return TensorType(_result_dtype(ctx), pick(a, left.batch + left.free) + pick(b, right.free))
 
 
-def _dot(site: Evaluation, *values: Array) -> Array:
+def _dot(ctx: Evaluation, *values: Array) -> Array:
     def as_matrices(value: Array, side: _Side) -> Array:
         shape: Any = [sizes.product(pick(value.shape, axes)) for axes in side]
-        return _widened(site, value).transpose(sum(side, ())).reshape(shape)
+        return _widened(ctx, value).transpose(sum(side, ())).reshape(shape)
 
-    left, right = map(as_matrices, values, _sides(site))
+    left, right = map(as_matrices, values, _sides(ctx))
     total = np.zeros((), left.dtype) + left @ right.swapaxes(1, 2)  # a sum starts at +0, which BLAS may leave out
-    return convert(total.reshape(site.shape), site.result.dtype)
+    return convert(total.reshape(ctx.shape), ctx.result.dtype)
 
 
-def _contracted_shape(site: Site) -> Shape:
-    return pick(site.tensors[0].shape, site["lhs_contracting_dims"])
+def _contracted_shape(ctx: OpContext) -> Shape:
+    return pick(ctx.tensors[0].shape, ctx["lhs_contracting_dims"])
 
 
 def _dot_element(scope: Scope, index: Index) -> Scalar:
@@ -119,60 +119,60 @@ define(
     reference=_dot,
     element=_dot_element,
     weight=2,
-    steps=lambda site: sizes.product(_contracted_shape(site)),
+    steps=lambda ctx: sizes.product(_contracted_shape(ctx)),
     rereads=True,
 )
 
 
-def convolution_axes(site: Site) -> list[tuple[int, ...]]:
+def convolution_axes(ctx: OpContext) -> list[tuple[int, ...]]:
     """From `dim_labels`: the axes of the input, the kernel and the result, each in a standard order.
 
     That is (batch, feature, spatial...), and for the kernel (output, input, spatial...).
     """
-    text, rank = site["dim_labels"], site.tensors[0].rank
+    text, rank = ctx["dim_labels"], ctx.tensors[0].rank
     spatial = "0123456789"[: max(rank - 2, 0)]
     labels, standards = re.split("_|->", text), ["bf" + spatial, "oi" + spatial, "bf" + spatial]
     is_valid = list(map(sorted, labels)) == list(map(sorted, standards))
-    is_valid = is_valid and len(labels[0]) == rank == site.tensors[1].rank
-    site.need(is_valid, f"dim_labels that name each axis once, like {'{}_{}->{}'.format(*standards)}, not {text}")
+    is_valid = is_valid and len(labels[0]) == rank == ctx.tensors[1].rank
+    ctx.need(is_valid, f"dim_labels that name each axis once, like {'{}_{}->{}'.format(*standards)}, not {text}")
     return [tuple(map(label.index, standard)) for label, standard in zip(labels, standards, strict=True)]
 
 
-def _convolution_type(site: Site) -> TensorType:
-    (image, kernel), (image_axes, kernel_axes, result_axes) = site.tensors, convolution_axes(site)
+def _convolution_type(ctx: OpContext) -> TensorType:
+    (image, kernel), (image_axes, kernel_axes, result_axes) = ctx.tensors, convolution_axes(ctx)
     batch, features, *extents = pick(image.shape, image_axes)
     outputs, inputs, *taps = pick(kernel.shape, kernel_axes)
-    feature_groups, batch_groups = site["feature_group_count"], site["batch_group_count"]
-    site.need(min(feature_groups, batch_groups) == 1, "positive group counts, of which at most one is above 1")
-    site.need_equal([features], [inputs * feature_groups], "as many input features as the kernel has in all groups")
+    feature_groups, batch_groups = ctx["feature_group_count"], ctx["batch_group_count"]
+    ctx.need(min(feature_groups, batch_groups) == 1, "positive group counts, of which at most one is above 1")
+    ctx.need_equal([features], [inputs * feature_groups], "as many input features as the kernel has in all groups")
     for size, groups in (outputs, feature_groups * batch_groups), (batch, batch_groups):
-        site.need_at_most(size % groups, 0, f"{size} to divide into {groups} groups")
-    window = Window(site)
+        ctx.need_at_most(size % groups, 0, f"{size} to divide into {groups} groups")
+    window = Window(ctx)
     window.verify(len(extents))
-    site.need_equal(window.shape, taps, "a window of the kernel's shape")
+    ctx.need_equal(window.shape, taps, "a window of the kernel's shape")
     shape = batch // batch_groups, outputs, *window.positions(extents)
-    return TensorType(_result_dtype(site), place((result_axes, shape)))
+    return TensorType(_result_dtype(ctx), place((result_axes, shape)))
 
 
-def _convolution(site: Evaluation, image: Array, kernel: Array) -> Array:
-    (image_axes, kernel_axes, result_axes), window = convolution_axes(site), Window(site)
-    image = pad(_widened(site, image).transpose(image_axes), 0, [(0, 0, 0)] * 2 + list(window.padding))
-    kernel = _widened(site, kernel).transpose(kernel_axes)
+def _convolution(ctx: Evaluation, image: Array, kernel: Array) -> Array:
+    (image_axes, kernel_axes, result_axes), window = convolution_axes(ctx), Window(ctx)
+    image = pad(_widened(ctx, image).transpose(image_axes), 0, [(0, 0, 0)] * 2 + list(window.padding))
+    kernel = _widened(ctx, kernel).transpose(kernel_axes)
     kernel = np.flip(kernel, tuple(2 + axis for axis, is_on in enumerate(window.reversals) if is_on))
-    groups = site["feature_group_count"] * site["batch_group_count"]
-    images = np.split(image, groups, axis=0 if site["batch_group_count"] > 1 else 1)
-    result = np.zeros(pick(site.shape, result_axes), image.dtype)
+    groups = ctx["feature_group_count"] * ctx["batch_group_count"]
+    images = np.split(image, groups, axis=0 if ctx["batch_group_count"] > 1 else 1)
+    result = np.zeros(pick(ctx.shape, result_axes), image.dtype)
     for part, weights, total in zip(images, np.split(kernel, groups), np.split(result, groups, 1), strict=True):
         for offset, taken in window.slide(part, result.shape[2:]):
             # Not with np.dot, which skips a lone weight of 0 even where it meets an infinity.
             rows = taken.reshape(*taken.shape[:2], math.prod(taken.shape[2:]))
             total += (weights[np.index_exp[:, :] + offset] @ rows).reshape(total.shape)
-    return convert(result.transpose(np.argsort(result_axes)), site.result.dtype)
+    return convert(result.transpose(np.argsort(result_axes)), ctx.result.dtype)
 
 
-def _kernel_span(site: Site) -> Shape:
+def _kernel_span(ctx: OpContext) -> Shape:
     """What one element of a convolution sums over: the window, and then the input features."""
-    _, inputs, *taps = pick(site.tensors[1].shape, convolution_axes(site)[1])
+    _, inputs, *taps = pick(ctx.tensors[1].shape, convolution_axes(ctx)[1])
     return *taps, inputs
 
 
@@ -214,6 +214,6 @@ define(
     reference=_convolution,
     element=_convolution_element,
     weight=2,
-    steps=lambda site: sizes.product(_kernel_span(site)),
+    steps=lambda ctx: sizes.product(_kernel_span(ctx)),
     rereads=True,
 )

@@ -15,13 +15,13 @@ from tensorglass.ir.sizes import Index, Shape
 from tensorglass.ir.types import TensorType, Type, tensors_in
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import AXES, FUNCTION
-from tensorglass.primitives.conversion import convert
+from tensorglass.primitives.context import Evaluation, OpContext, one_or_tuple, other_axes, pick, place
+from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.movement import pad, unpadded
 from tensorglass.primitives.op import OPS, Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scattering import combine_at
 from tensorglass.primitives.scope import Scope, fetch
-from tensorglass.primitives.site import Evaluation, Site, one_or_tuple, other_axes, pick, place
 from tensorglass.primitives.windows import WINDOW, Window
 
 
@@ -34,35 +34,35 @@ def operator_of(function: Function) -> str | None:
     return None
 
 
-def _count(site: Site) -> int:
+def _count(ctx: OpContext) -> int:
     """The operands are this many tensors, then as many initial values."""
-    return len(site.node.operands) // 2
+    return len(ctx.node.operands) // 2
 
 
-def _folded_type(site: Site, shape_from: Callable[[TensorType], Shape]) -> Type:
-    count = _count(site)
-    site.need(count > 0 and len(site.tensors) % 2 == 0, "some tensors and as many initial values")
-    operands = site.tensors[:count]
+def _folded_type(ctx: OpContext, shape_from: Callable[[TensorType], Shape]) -> Type:
+    count = _count(ctx)
+    ctx.need(count > 0 and len(ctx.tensors) % 2 == 0, "some tensors and as many initial values")
+    operands = ctx.tensors[:count]
     scalars = [TensorType(operand.dtype) for operand in operands]
-    for operand, initial, expected in zip(operands, site.tensors[count:], scalars, strict=True):
-        site.need_equal(operand.shape, operands[0].shape, "operands of equal shapes")
-        site.need_type(initial, expected, "the initial value")
-    site.need_signature(site["to_apply"], scalars * 2, one_or_tuple(scalars))
+    for operand, initial, expected in zip(operands, ctx.tensors[count:], scalars, strict=True):
+        ctx.need_equal(operand.shape, operands[0].shape, "operands of equal shapes")
+        ctx.need_type(initial, expected, "the initial value")
+    ctx.need_signature(ctx["to_apply"], scalars * 2, one_or_tuple(scalars))
     return one_or_tuple(TensorType(operand.dtype, shape_from(operands[0])) for operand in operands)
 
 
-def _fold(site: Evaluation, initial: Sequence[Array], terms: Iterable[Sequence[Array]]) -> Any:
+def _fold(ctx: Evaluation, initial: Sequence[Array], terms: Iterable[Sequence[Array]]) -> Any:
     """Fold terms that each hold one element for every element of the result."""
-    shape: Any = next(tensors_in(site.node.type)).shape
-    function, totals = site["to_apply"], [np.broadcast_to(value, shape) for value in initial]
+    shape: Any = next(tensors_in(ctx.node.type)).shape
+    function, totals = ctx["to_apply"], [np.broadcast_to(value, shape) for value in initial]
     operator = operator_of(function)
-    if site.tensors[0].dtype.is_float and operator in ("add", "multiply"):
+    if ctx.tensors[0].dtype.is_float and operator in ("add", "multiply"):
         combine, wide = getattr(np, operator), totals[0].astype(np.float64)
         for (term,) in terms:
             wide = combine(wide, term.astype(np.float64))
-        return convert(np.asarray(wide), site.tensors[0].dtype)
+        return convert(np.asarray(wide), ctx.tensors[0].dtype)
     for values in terms:
-        totals = list(site.map(function, *totals, *values))
+        totals = list(ctx.map(function, *totals, *values))
     return totals[0] if len(totals) == 1 else tuple(totals)
 
 
@@ -74,30 +74,30 @@ def _fold_elements(scope: Scope, shape: Shape, terms: Callable[[Index], list[Sca
     return scope.nest.fold(shape, initial, lambda index, totals: scope.apply(function, *totals, *terms(index)))
 
 
-def _reduce_type(site: Site) -> Type:
+def _reduce_type(ctx: OpContext) -> Type:
     def kept(operand: TensorType) -> Shape:
-        site.need_axes(site["dimensions"], operand.rank, "dimensions")
-        return pick(operand.shape, other_axes(operand.rank, site["dimensions"]))
+        ctx.need_axes(ctx["dimensions"], operand.rank, "dimensions")
+        return pick(operand.shape, other_axes(operand.rank, ctx["dimensions"]))
 
-    return _folded_type(site, kept)
+    return _folded_type(ctx, kept)
 
 
-def _reduce(site: Evaluation, *values: Array) -> Any:
-    count, axes = _count(site), sorted(site["dimensions"])
+def _reduce(ctx: Evaluation, *values: Array) -> Any:
+    count, axes = _count(ctx), sorted(ctx["dimensions"])
     kept = other_axes(values[0].ndim, axes)
     shape = math.prod(pick(values[0].shape, axes)), *pick(values[0].shape, kept)
     operands = [value.transpose(axes + kept).reshape(shape) for value in values[:count]]
-    operator = operator_of(site["to_apply"])
-    if site.tensors[0].dtype.is_float and operator in ("add", "multiply"):
+    operator = operator_of(ctx["to_apply"])
+    if ctx.tensors[0].dtype.is_float and operator in ("add", "multiply"):
         first = values[1].astype(np.float64)[()]
         total = getattr(np, operator).reduce(operands[0].astype(np.float64), initial=first)
-        return convert(np.asarray(total), site.tensors[0].dtype)
+        return convert(np.asarray(total), ctx.tensors[0].dtype)
     while operator and len(operands[0]) > 1:
         # Any order will do, and halving takes far fewer steps than one term at a time.
         half = len(operands[0]) // 2
-        (pairs,) = site.map(site["to_apply"], operands[0][:half], operands[0][half : 2 * half])
+        (pairs,) = ctx.map(ctx["to_apply"], operands[0][:half], operands[0][half : 2 * half])
         operands = [np.concatenate([pairs, operands[0][2 * half :]])]
-    return _fold(site, values[count:], zip(*operands, strict=True))
+    return _fold(ctx, values[count:], zip(*operands, strict=True))
 
 
 def _reduce_element(scope: Scope, index: Index) -> Sequence[Scalar]:
@@ -120,22 +120,22 @@ define(
     peers=(0, None),
     reference=_reduce,
     element=_reduce_element,
-    steps=lambda site: sizes.product(pick(site.tensors[0].shape, site["dimensions"])),
+    steps=lambda ctx: sizes.product(pick(ctx.tensors[0].shape, ctx["dimensions"])),
 )
 
 
-def _window_positions(site: Site, operand: TensorType) -> Shape:
-    window = Window(site)
+def _window_positions(ctx: OpContext, operand: TensorType) -> Shape:
+    window = Window(ctx)
     window.verify(operand.rank)
     return window.positions(operand.shape)
 
 
-def _reduce_window(site: Evaluation, *values: Array) -> Any:
-    count, window = _count(site), Window(site)
+def _reduce_window(ctx: Evaluation, *values: Array) -> Any:
+    count, window = _count(ctx), Window(ctx)
     positions: Any = window.positions(values[0].shape)
     padded = [pad(values[number], values[count + number], window.padding) for number in range(count)]
     slides = [(term for _, term in window.slide(value, positions)) for value in padded]
-    return _fold(site, values[count:], zip(*slides, strict=True))
+    return _fold(ctx, values[count:], zip(*slides, strict=True))
 
 
 def _reduce_window_element(scope: Scope, index: Index) -> Sequence[Scalar]:
@@ -154,37 +154,37 @@ define(
     Category.REDUCTION,
     arity=None,
     attributes={"window": WINDOW, "to_apply": FUNCTION},
-    infer=lambda site: _folded_type(site, lambda operand: _window_positions(site, operand)),
+    infer=lambda ctx: _folded_type(ctx, lambda operand: _window_positions(ctx, operand)),
     peers=(0, None),
     reference=_reduce_window,
     element=_reduce_window_element,
-    steps=lambda site: sizes.product(Window(site).shape),
+    steps=lambda ctx: sizes.product(Window(ctx).shape),
     rereads=True,
 )
 
 
-def _select_and_scatter_type(site: Site) -> TensorType:
-    operand, source, initial = site.tensors
+def _select_and_scatter_type(ctx: OpContext) -> TensorType:
+    operand, source, initial = ctx.tensors
     element, result = TensorType(operand.dtype), TensorType(source.dtype)
-    site.need_equal(source.shape, _window_positions(site, operand), "one source element for each window")
-    dilations = site["window"].get("lhs_dilate", ()) + site["window"].get("rhs_dilate", ())
-    site.need(all(dilation == 1 for dilation in dilations), "a window without dilation")
-    site.need_type(initial, result, "the initial value")
-    site.need_signature(site["select"], [element, element], TensorType(dtypes.pred))
-    site.need_signature(site["scatter"], [result, result], result)
+    ctx.need_equal(source.shape, _window_positions(ctx, operand), "one source element for each window")
+    dilations = ctx["window"].get("lhs_dilate", ()) + ctx["window"].get("rhs_dilate", ())
+    ctx.need(all(dilation == 1 for dilation in dilations), "a window without dilation")
+    ctx.need_type(initial, result, "the initial value")
+    ctx.need_signature(ctx["select"], [element, element], TensorType(dtypes.pred))
+    ctx.need_signature(ctx["scatter"], [result, result], result)
     return TensorType(source.dtype, operand.shape)
 
 
-def _select_and_scatter(site: Evaluation, operand: Array, source: Array, initial: Array) -> Array:
-    window = Window(site)
+def _select_and_scatter(ctx: Evaluation, operand: Array, source: Array, initial: Array) -> Array:
+    window = Window(ctx)
     positions = pad(np.arange(operand.size).reshape(operand.shape), -1, window.padding)
     flat = np.append(operand.reshape(-1), np.zeros(1, operand.dtype))  # -1 reads the extra element
     best = np.full(source.shape, -1)
     for _, candidate in window.slide(positions, source.shape):
-        (stays,) = site.map(site["select"], flat[best], flat[candidate])
+        (stays,) = ctx.map(ctx["select"], flat[best], flat[candidate])
         best = np.where((candidate >= 0) & ((best < 0) | ~stays), candidate, best)
     result = np.full(operand.shape, initial, source.dtype)
-    combine_at(site, site["scatter"], [result], best[best >= 0], [source[best >= 0]])
+    combine_at(ctx, ctx["scatter"], [result], best[best >= 0], [source[best >= 0]])
     return result
 
 
@@ -238,7 +238,7 @@ def _select_and_scatter_element(scope: Scope, index: Index) -> Scalar:
 define(
     "select-and-scatter",
     "Select an element of each window, and combine a source element into its place: the gradient of pooling.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=3,
     attributes={"window": WINDOW, "select": FUNCTION, "scatter": FUNCTION},
     infer=_select_and_scatter_type,

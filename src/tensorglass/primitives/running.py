@@ -11,39 +11,37 @@ from tensorglass.ir.nests import Role
 from tensorglass.ir.nodes import Node, parameter
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import INTEGER, Attribute, Form
-from tensorglass.primitives.conversion import convert
+from tensorglass.primitives.context import Evaluation, OpContext
+from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.op import OPS, Category, define
 from tensorglass.primitives.scope import Scope, fetch
-from tensorglass.primitives.site import Evaluation, Site
 
 OPERATORS = ("add", "multiply", "maximum", "minimum")
 
 
-def _type(site: Site) -> TensorType:
-    operand, initial = site.tensors
-    site.need_type(initial, TensorType(operand.dtype), "the initial value")
-    site.need_axes([site["dimension"]], operand.rank, "dimension")
-    site.need_kind(operand, site.op.kinds)
+def _type(ctx: OpContext) -> TensorType:
+    operand, initial = ctx.tensors
+    ctx.need_type(initial, TensorType(operand.dtype), "the initial value")
+    ctx.need_axes([ctx["dimension"]], operand.rank, "dimension")
+    ctx.need_kind(operand, ctx.op.kinds)
     return TensorType(operand.dtype, operand.shape)
 
 
-def _carried(site: Site) -> DType:
+def _carried(ctx: OpContext) -> DType:
     """A long sum cannot be cut into blocks here, so it is kept in f64."""
-    dtype = site.tensors[0].dtype
-    return (
-        dtypes.f64 if dtype.is_float and site["operator"] == "add" else dtypes.f32 if dtype.is_narrow_float else dtype
-    )
+    dtype = ctx.tensors[0].dtype
+    return dtypes.f64 if dtype.is_float and ctx["operator"] == "add" else dtypes.f32 if dtype.is_narrow_float else dtype
 
 
-def _reference(site: Evaluation, value: Array, initial: Array) -> Array:
-    dtype, axis = _carried(site), site["dimension"]
-    combine = Site(Node(site["operator"], (parameter(0, TensorType(dtype)),) * 2, type=TensorType(dtype)))
+def _reference(ctx: Evaluation, value: Array, initial: Array) -> Array:
+    dtype, axis = _carried(ctx), ctx["dimension"]
+    combine = OpContext(Node(ctx["operator"], (parameter(0, TensorType(dtype)),) * 2, type=TensorType(dtype)))
     results, total = np.empty(value.shape, dtype.numpy), convert(initial, dtype)
     for result, term in zip(
         np.moveaxis(results[..., None], axis, 0), np.moveaxis(value[..., None], axis, 0), strict=True
     ):
-        result[...] = total = OPS[site["operator"]].reference(combine, total, convert(term, dtype))
-    return convert(results, site.result.dtype)
+        result[...] = total = OPS[ctx["operator"]].reference(combine, total, convert(term, dtype))
+    return convert(results, ctx.result.dtype)
 
 
 def _fill(scope: Scope, results: Sequence[Buffer]) -> None:
@@ -63,7 +61,7 @@ def _fill(scope: Scope, results: Sequence[Buffer]) -> None:
 define(
     "cumulate",
     "Each element combined with an initial value and all before it along one axis. HLO has no such op.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=2,
     kinds=dtypes.Kind.ORDERED,
     attributes={"dimension": INTEGER, "operator": Attribute(Form.WORD, choices=OPERATORS)},

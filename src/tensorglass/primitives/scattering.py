@@ -13,6 +13,7 @@ from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TensorType, Type
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import FUNCTION, HINT, INTEGER, OPTIONAL_AXES
+from tensorglass.primitives.context import Evaluation, OpContext, one_or_tuple, pick
 from tensorglass.primitives.gathering import (
     Addressing,
     as_positions,
@@ -23,18 +24,17 @@ from tensorglass.primitives.gathering import (
 )
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scope import Scope, fetch
-from tensorglass.primitives.site import Evaluation, Site, one_or_tuple, pick
 
 
-def _update_slice_type(site: Site) -> TensorType:
-    need_starts(site, 2)
-    operand, update = site.tensors[:2]
-    site.need(update.dtype is operand.dtype, f"equal dtypes, but they are {operand.dtype} and {update.dtype}")
-    need_window_fits(site, update.shape, operand)
+def _update_slice_type(ctx: OpContext) -> TensorType:
+    need_starts(ctx, 2)
+    operand, update = ctx.tensors[:2]
+    ctx.need(update.dtype is operand.dtype, f"equal dtypes, but they are {operand.dtype} and {update.dtype}")
+    need_window_fits(ctx, update.shape, operand)
     return operand
 
 
-def _update_slice(site: Evaluation, operand: Array, update: Array, *starts: Array) -> Array:
+def _update_slice(ctx: Evaluation, operand: Array, update: Array, *starts: Array) -> Array:
     result = operand.copy()
     result[window_slices(starts, update.shape, operand.shape)] = update
     return result
@@ -50,12 +50,12 @@ def _fill_update_slice(scope: Scope, results: Sequence[Buffer]) -> None:
 define(
     "dynamic-update-slice",
     "The first operand with the second written over it. The start is clamped so that all of it fits.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=None,
     infer=_update_slice_type,
     reference=_update_slice,
     fill=_fill_update_slice,
-    updates=lambda site: 1,
+    updates=lambda ctx: 1,
 )
 
 
@@ -68,54 +68,54 @@ _SCATTER_AXES = (
 )
 
 
-def _count(site: Site) -> int:
+def _count(ctx: OpContext) -> int:
     """The operands are this many tensors, then the indices, then as many updates."""
-    return len(site.node.operands) // 2
+    return len(ctx.node.operands) // 2
 
 
-def _addressing(site: Site) -> Addressing:
-    return Addressing(site, site.tensors[_count(site)], _SCATTER_AXES)
+def _addressing(ctx: OpContext) -> Addressing:
+    return Addressing(ctx, ctx.tensors[_count(ctx)], _SCATTER_AXES)
 
 
 def _window(addressing: Addressing) -> list[Size]:
     """The shape of the part of the operand that one vector of indices updates."""
-    updates = addressing.site.tensors[-1]
+    updates = addressing.ctx.tensors[-1]
     extents = dict(zip(addressing.spanned, pick(updates.shape, addressing.window_axes), strict=True))
     return [extents.get(axis, 1) for axis in range(addressing.operand.rank)]
 
 
-def _scatter_type(site: Site) -> Type:
-    count = _count(site)
-    site.need(count > 0 and len(site.tensors) % 2 == 1, "some tensors, their indices, and as many updates")
-    operands, updates, addressing = site.tensors[:count], site.tensors[count + 1 :], _addressing(site)
+def _scatter_type(ctx: OpContext) -> Type:
+    count = _count(ctx)
+    ctx.need(count > 0 and len(ctx.tensors) % 2 == 1, "some tensors, their indices, and as many updates")
+    operands, updates, addressing = ctx.tensors[:count], ctx.tensors[count + 1 :], _addressing(ctx)
     addressing.verify()
-    site.need(updates[-1].rank == addressing.rank, f"updates of rank {addressing.rank}, not {updates[-1]}")
+    ctx.need(updates[-1].rank == addressing.rank, f"updates of rank {addressing.rank}, not {updates[-1]}")
     window, shape = _window(addressing), addressing.operand.shape
     for axis in addressing.spanned:
-        site.need_at_most(window[axis], shape[axis], f"windows that fit in {list(shape)}, not {window}")
+        ctx.need_at_most(window[axis], shape[axis], f"windows that fit in {list(shape)}, not {window}")
     slices = addressing.slices_shape(pick(window, addressing.spanned))
     for operand, update in zip(operands, updates, strict=True):
-        site.need_equal(operand.shape, shape, "operands of equal shapes")
-        site.need_type(update, TensorType(operand.dtype, slices), "the update")
+        ctx.need_equal(operand.shape, shape, "operands of equal shapes")
+        ctx.need_type(update, TensorType(operand.dtype, slices), "the update")
     scalars = [TensorType(operand.dtype) for operand in operands]
-    site.need_signature(site["to_apply"], scalars * 2, one_or_tuple(scalars))
+    ctx.need_signature(ctx["to_apply"], scalars * 2, one_or_tuple(scalars))
     return one_or_tuple(operands)
 
 
-def combine_at(site: Evaluation, combiner: Any, results: Sequence[Array], at: Array, updates: Sequence[Array]) -> None:
+def combine_at(ctx: Evaluation, combiner: Any, results: Sequence[Array], at: Array, updates: Sequence[Array]) -> None:
     """Combine flat updates into flat positions of the results. Those for one position go in order."""
     waiting = np.arange(len(at))
     while len(waiting):
         positions, first = np.unique(at[waiting], return_index=True)
         arguments = [result.reshape(-1)[positions] for result in results]
         arguments += [update[waiting[first]] for update in updates]
-        for result, combined in zip(results, site.map(combiner, *arguments), strict=True):
+        for result, combined in zip(results, ctx.map(combiner, *arguments), strict=True):
             result.reshape(-1)[positions] = combined
         waiting = np.delete(waiting, first)
 
 
-def _scatter(site: Evaluation, *values: Array) -> Any:
-    count, addressing = _count(site), _addressing(site)
+def _scatter(ctx: Evaluation, *values: Array) -> Any:
+    count, addressing = _count(ctx), _addressing(ctx)
     results, updates = [value.copy() for value in values[:count]], values[count + 1 :]
     shape, window = results[0].shape, _window(addressing)
     starts, offsets = addressing.locate(np.indices(updates[0].shape, sparse=True))
@@ -127,7 +127,7 @@ def _scatter(site: Evaluation, *values: Array) -> Any:
     positions = np.zeros(fits.shape, np.int64)
     for offset, extent in zip(offsets, shape, strict=True):
         positions = positions * extent + offset
-    combine_at(site, site["to_apply"], results, positions[fits], [update[fits] for update in updates])
+    combine_at(ctx, ctx["to_apply"], results, positions[fits], [update[fits] for update in updates])
     return results[0] if count == 1 else tuple(results)
 
 
@@ -164,7 +164,7 @@ define(
     "scatter",
     "Combine a window of updates into the operands for each vector of indices. "
     "A window that does not wholly fit is dropped.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=None,
     attributes={
         **dict.fromkeys(_SCATTER_AXES, OPTIONAL_AXES),

@@ -14,9 +14,9 @@ from tensorglass.ir.nests import Axis, Fold, Nest, Role, Write
 from tensorglass.ir.nodes import Function
 from tensorglass.ir.sizes import Index, Size, Symbol
 from tensorglass.ir.types import TensorType
+from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import OPS
 from tensorglass.primitives.scalar import Scalar, constant, scalar_op
-from tensorglass.primitives.site import Site
 
 
 class Draft:
@@ -100,7 +100,7 @@ class NestBuilder:
         return total.to(initial.dtype)
 
 
-class Scope(Site, ABC):
+class Scope(OpContext, ABC):
     """A node while it is lowered."""
 
     nest: NestBuilder

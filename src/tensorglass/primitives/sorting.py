@@ -12,31 +12,31 @@ from tensorglass.ir.nests import Role
 from tensorglass.ir.sizes import Index, Size
 from tensorglass.ir.types import TensorType, Type
 from tensorglass.primitives.attributes import AXES, FUNCTION, HINT, INTEGER, Attribute, Form
-from tensorglass.primitives.comparison import in_total_order
-from tensorglass.primitives.elementwise import computable
+from tensorglass.primitives.context import Evaluation, OpContext, one_or_tuple
+from tensorglass.primitives.elementwise.comparison import in_total_order
+from tensorglass.primitives.elementwise.definition import computable
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar, at_most, constant, index_scalar, scalar_op, select
 from tensorglass.primitives.scope import Scope, fetch
-from tensorglass.primitives.site import Evaluation, Site, one_or_tuple
 
 _LONG_ROW, _FEW_ROWS, _LATE_LEVELS = 1024, 4, 5
 _MOST_KEPT = 16
 """For a larger k, sorting is quicker."""
 
 
-def _sort_type(site: Site) -> Type:
-    operands = site.tensors
-    site.need(bool(operands), "at least one operand")
-    site.need(len(site["dimensions"]) == 1, "exactly one axis in dimensions")
-    site.need_axes(site["dimensions"], operands[0].rank, "dimensions")
+def _sort_type(ctx: OpContext) -> Type:
+    operands = ctx.tensors
+    ctx.need(bool(operands), "at least one operand")
+    ctx.need(len(ctx["dimensions"]) == 1, "exactly one axis in dimensions")
+    ctx.need_axes(ctx["dimensions"], operands[0].rank, "dimensions")
     for operand in operands:
-        site.need_equal(operand.shape, operands[0].shape, "operands of equal shapes")
+        ctx.need_equal(operand.shape, operands[0].shape, "operands of equal shapes")
     pairs = [TensorType(operand.dtype) for operand in operands for _ in range(2)]
-    site.need_signature(site["to_apply"], pairs, TensorType(dtypes.pred))
+    ctx.need_signature(ctx["to_apply"], pairs, TensorType(dtypes.pred))
     return one_or_tuple(operands)
 
 
-def _merge_runs(site: Evaluation, rows: Sequence[Array], width: int) -> Array:
+def _merge_runs(ctx: Evaluation, rows: Sequence[Array], width: int) -> Array:
     """The order that merges each pair of sorted runs. All pairs advance together, an element a step."""
     length = rows[0].shape[-1]
     starts = np.arange(0, length, 2 * width)
@@ -45,17 +45,17 @@ def _merge_runs(site: Evaluation, rows: Sequence[Array], width: int) -> Array:
     taken = []
     for _ in range(min(2 * width, length)):
         heads = [np.take_along_axis(row, np.minimum(at, length - 1), -1) for row in rows for at in (right, left)]
-        takes_right = (right < ends) & ((left >= middles) | site.map(site["to_apply"], *heads)[0])
+        takes_right = (right < ends) & ((left >= middles) | ctx.map(ctx["to_apply"], *heads)[0])
         taken.append(np.where(takes_right, right, left))
         left, right = left + ~takes_right, right + takes_right
     return np.stack(taken, -1).reshape(*left.shape[:-1], len(starts) * len(taken))[..., :length]
 
 
-def _sort(site: Evaluation, *values: Array) -> Any:
-    (axis,) = site["dimensions"]
+def _sort(ctx: Evaluation, *values: Array) -> Any:
+    (axis,) = ctx["dimensions"]
     rows = [np.moveaxis(value, axis, -1) for value in values]
     for level in range(max(rows[0].shape[-1] - 1, 0).bit_length()):
-        order = _merge_runs(site, rows, 1 << level)
+        order = _merge_runs(ctx, rows, 1 << level)
         rows = [np.take_along_axis(row, order, -1) for row in rows]
     results = tuple(np.moveaxis(row, -1, axis) for row in rows)
     return results[0] if len(results) == 1 else results
@@ -121,29 +121,29 @@ def _sort_element(scope: Scope, index: Index) -> list[Scalar]:
 define(
     "sort",
     "Sort the operands together along an axis, by a function that says whether one element precedes another.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=None,
     attributes={"dimensions": AXES, "to_apply": FUNCTION, "is_stable": HINT},
     infer=_sort_type,
     reference=_sort,
     element=_sort_element,
     weight=10,
-    steps=lambda site: _levels(site.tensors[0].shape[site["dimensions"][0]]),
+    steps=lambda ctx: _levels(ctx.tensors[0].shape[ctx["dimensions"][0]]),
     rereads=True,
 )
 
 
-def _top_type(site: Site) -> Type:
-    (operand,), count = site.tensors, site["k"]
-    site.need_kind(operand, site.op.kinds)
-    site.need(operand.rank > 0 and count >= 0, "an axis to choose along, and a k of 0 or more")
-    site.need_at_most(count, operand.shape[-1], f"at least k={count} elements in the last axis of {operand}")
+def _top_type(ctx: OpContext) -> Type:
+    (operand,), count = ctx.tensors, ctx["k"]
+    ctx.need_kind(operand, ctx.op.kinds)
+    ctx.need(operand.rank > 0 and count >= 0, "an axis to choose along, and a k of 0 or more")
+    ctx.need_at_most(count, operand.shape[-1], f"at least k={count} elements in the last axis of {operand}")
     return one_or_tuple(TensorType(dtype, (*operand.shape[:-1], count)) for dtype in (operand.dtype, dtypes.s32))
 
 
-def _top(site: Evaluation, value: Array) -> Any:
-    keys = in_total_order(value) if site.tensors[0].dtype.is_float else computable(value)
-    order = np.argsort(~keys if site["largest"] else keys, kind="stable")[..., : site["k"]]
+def _top(ctx: Evaluation, value: Array) -> Any:
+    keys = in_total_order(value) if ctx.tensors[0].dtype.is_float else computable(value)
+    order = np.argsort(~keys if ctx["largest"] else keys, kind="stable")[..., : ctx["k"]]
     return np.take_along_axis(value, order, -1), order.astype(np.int32)
 
 
@@ -184,7 +184,7 @@ def _best_positions(scope: Scope, precedes: Callable[..., Scalar]) -> Buffer:
 define(
     "topk",
     "The k greatest or least of the last axis in order, and their positions. Of equal ones, the first comes first.",
-    Category.COMPOSITE,
+    Category.MULTI_NEST,
     arity=1,
     kinds=Kind.ORDERED,
     attributes={"k": INTEGER, "largest": Attribute(Form.FLAG, True)},
@@ -192,6 +192,6 @@ define(
     reference=_top,
     element=_top_element,
     weight=10,
-    steps=lambda site: _levels(site.tensors[0].shape[-1]),
+    steps=lambda ctx: _levels(ctx.tensors[0].shape[-1]),
     rereads=True,
 )

@@ -10,16 +10,16 @@ from tensorglass.ir.nodes import Function
 from tensorglass.ir.types import TensorType, TupleType, Type
 from tensorglass.ir.weights import ARRAY
 from tensorglass.primitives.attributes import FUNCTION, HINT, INTEGER, Attribute, Form
+from tensorglass.primitives.context import Evaluation, Jump, OpContext, one_or_tuple
 from tensorglass.primitives.op import Category, define
-from tensorglass.primitives.site import Evaluation, Jump, Site, one_or_tuple
 
 
 def _structure(name: str, doc: str, **fields: Any) -> None:
     define(name, doc, Category.STRUCTURE, **fields)
 
 
-def _unbound(site: Evaluation) -> None:
-    raise site.error("has a value only when its function is called")
+def _unbound(ctx: Evaluation) -> None:
+    raise ctx.error("has a value only when its function is called")
 
 
 _structure(
@@ -27,7 +27,7 @@ _structure(
     "An argument. A call may leave out one with a default, or a seed, and gives up one that is donated.",
     arity=0,
     attributes={"number": INTEGER, "default": Attribute(Form.LITERAL, None), "is_seed": HINT, "donated": HINT},
-    infer=lambda site: site.declared,
+    infer=lambda ctx: ctx.declared,
     reference=_unbound,
 )
 
@@ -47,23 +47,23 @@ _structure(
     "Data that is part of the program.",
     arity=0,
     attributes={"value": Attribute(Form.LITERAL)},
-    infer=lambda site: site.declared if is_elided(site["value"]) else _type_of(site["value"]),
-    reference=lambda site: site["value"],
+    infer=lambda ctx: ctx.declared if is_elided(ctx["value"]) else _type_of(ctx["value"]),
+    reference=lambda ctx: ctx["value"],
 )
 _structure(
     "tuple",
     "Several values as one.",
     arity=None,
-    infer=lambda site: TupleType(site.types),
-    reference=lambda site, *values: values,
+    infer=lambda ctx: TupleType(ctx.types),
+    reference=lambda ctx, *values: values,
 )
 
 
-def _element_type(site: Site) -> Type:
-    (operand,), index = site.types, int(site["index"])
+def _element_type(ctx: OpContext) -> Type:
+    (operand,), index = ctx.types, int(ctx["index"])
     if not isinstance(operand, TupleType):
-        raise site.error(f"needs a tuple, but is given {operand}")
-    site.need(0 <= index < len(operand.elements), f"an index below {len(operand.elements)}, but has {index}")
+        raise ctx.error(f"needs a tuple, but is given {operand}")
+    ctx.need(0 <= index < len(operand.elements), f"an index below {len(operand.elements)}, but has {index}")
     return operand.elements[index]
 
 
@@ -74,26 +74,26 @@ _structure(
     attributes={"index": INTEGER},
     infer=_element_type,
     inspects=1,
-    reference=lambda site, values: values[site["index"]],
+    reference=lambda ctx, values: values[ctx["index"]],
 )
 
 
 def _unchanged(name: str, doc: str) -> None:
-    _structure(name, doc, arity=1, infer=lambda site: site.types[0], reference=lambda site, value: value)
+    _structure(name, doc, arity=1, infer=lambda ctx: ctx.types[0], reference=lambda ctx, value: value)
 
 
 _unchanged("copy", "The same value, perhaps in another layout.")
 _unchanged("opt-barrier", "The same value. It holds back XLA's optimiser, but not ours.")
 
 
-def _required_type(site: Site) -> Type:
-    site.need_type(site.types[1], TensorType(dtypes.pred), "its condition")
-    return site.tensors[0]
+def _required_type(ctx: OpContext) -> Type:
+    ctx.need_type(ctx.types[1], TensorType(dtypes.pred), "its condition")
+    return ctx.tensors[0]
 
 
-def _require(site: Evaluation, value: Any, holds: Any) -> Any:
+def _require(ctx: Evaluation, value: Any, holds: Any) -> Any:
     if not holds:
-        raise Error(site["complaint"], site.node.location)
+        raise Error(ctx["complaint"], ctx.node.location)
     return value
 
 
@@ -117,8 +117,8 @@ def _call(name: str, doc: str, **attributes: Attribute) -> None:
         doc,
         arity=None,
         attributes={**attributes, CALLEE[name]: FUNCTION},
-        infer=lambda site: site.need_arguments(site[CALLEE[name]], site.types),
-        reference=lambda site, *values: Jump(site[CALLEE[name]], values),
+        infer=lambda ctx: ctx.need_arguments(ctx[CALLEE[name]], ctx.types),
+        reference=lambda ctx, *values: Jump(ctx[CALLEE[name]], values),
     )
 
 
@@ -133,11 +133,11 @@ _call(
 )
 
 
-def _launch_type(site: Site) -> Type:
-    kernel = site["kernel"]
-    site.need_operands(len(kernel.inputs), f" for @{kernel.name}")
-    for operand, buffer in zip(site.types, kernel.inputs, strict=True):
-        site.need_type(operand, buffer.type, f"the operand for %{buffer.name}")
+def _launch_type(ctx: OpContext) -> Type:
+    kernel = ctx["kernel"]
+    ctx.need_operands(len(kernel.inputs), f" for @{kernel.name}")
+    for operand, buffer in zip(ctx.types, kernel.inputs, strict=True):
+        ctx.need_type(operand, buffer.type, f"the operand for %{buffer.name}")
     return one_or_tuple(buffer.type for buffer in kernel.outputs)
 
 
@@ -147,22 +147,22 @@ _structure(
     arity=None,
     attributes={"kernel": FUNCTION},
     infer=_launch_type,
-    reference=lambda site, *values: site.launch(site["kernel"], *values),
+    reference=lambda ctx, *values: ctx.launch(ctx["kernel"], *values),
 )
 
 
-def _while_type(site: Site) -> Type:
-    (state,) = site.types
-    site.need_signature(site["condition"], [state], TensorType(dtypes.pred))
-    site.need_signature(site["body"], [state], state)
+def _while_type(ctx: OpContext) -> Type:
+    (state,) = ctx.types
+    ctx.need_signature(ctx["condition"], [state], TensorType(dtypes.pred))
+    ctx.need_signature(ctx["body"], [state], state)
     return state
 
 
-def _while(site: Evaluation, state: Any) -> Jump:
+def _while(ctx: Evaluation, state: Any) -> Jump:
     def next_round(holds: Any) -> Any:
-        return Jump(site["body"], [state], lambda following: _while(site, following)) if holds else state
+        return Jump(ctx["body"], [state], lambda following: _while(ctx, following)) if holds else state
 
-    return Jump(site["condition"], [state], next_round)
+    return Jump(ctx["condition"], [state], next_round)
 
 
 _structure(
@@ -175,31 +175,31 @@ _structure(
 )
 
 
-def branches(site: Site) -> Sequence[Function]:
+def branches(ctx: OpContext) -> Sequence[Function]:
     """In the order of their operands. With a pred selector, the first is for true."""
-    pair = [site[name] for name in ("true_computation", "false_computation") if site[name]]
-    return site["branch_computations"] or pair
+    pair = [ctx[name] for name in ("true_computation", "false_computation") if ctx[name]]
+    return ctx["branch_computations"] or pair
 
 
-def _conditional_type(site: Site) -> Type:
-    functions = branches(site)
-    site.need(bool(functions), "at least one branch")
-    site.need_operands(len(functions) + 1, ", a selector and one for each branch")
-    selector, *arguments = site.types
+def _conditional_type(ctx: OpContext) -> Type:
+    functions = branches(ctx)
+    ctx.need(bool(functions), "at least one branch")
+    ctx.need_operands(len(functions) + 1, ", a selector and one for each branch")
+    selector, *arguments = ctx.types
     is_pred = isinstance(selector, TensorType) and selector.dtype is dtypes.pred
-    site.need_type(selector, TensorType(dtypes.pred if is_pred else dtypes.s32), "the selector")
-    site.need(not is_pred or len(functions) == 2, "two branches for a pred selector")
-    result = site.need_arguments(functions[0], arguments[:1])
+    ctx.need_type(selector, TensorType(dtypes.pred if is_pred else dtypes.s32), "the selector")
+    ctx.need(not is_pred or len(functions) == 2, "two branches for a pred selector")
+    result = ctx.need_arguments(functions[0], arguments[:1])
     for function, argument in zip(functions[1:], arguments[1:], strict=True):
-        site.need_signature(function, [argument], result)
+        ctx.need_signature(function, [argument], result)
     return result
 
 
-def _conditional(site: Evaluation, selector: Any, *arguments: Any) -> Any:
+def _conditional(ctx: Evaluation, selector: Any, *arguments: Any) -> Any:
     chosen = int(not selector) if selector.dtype == bool else int(selector)
     if not 0 <= chosen < len(arguments):
         chosen = -1
-    return Jump(branches(site)[chosen], [arguments[chosen]])
+    return Jump(branches(ctx)[chosen], [arguments[chosen]])
 
 
 _structure(

@@ -9,8 +9,8 @@ from tensorglass.ir import sizes
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.sizes import Index, Shape, Size
 from tensorglass.primitives.attributes import Attribute, Form
+from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.movement import Padding, padded_shape
-from tensorglass.primitives.site import Site
 
 WINDOW = Attribute(Form.WINDOW, {})
 
@@ -18,9 +18,9 @@ WINDOW = Attribute(Form.WINDOW, {})
 class Window:
     """The `window` attribute of a node, with its defaults filled in."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        fields = site["window"]
+    def __init__(self, ctx: OpContext) -> None:
+        self.ctx = ctx
+        fields = ctx["window"]
         self.shape: tuple[Any, ...] = fields.get("size", ())
         rank = len(self.shape)
         self.strides: Sequence[int] = fields.get("stride", (1,) * rank)
@@ -34,13 +34,13 @@ class Window:
         return tuple((low, high, spacing - 1) for (low, high), spacing in zip(self._edges, self._spacings, strict=True))
 
     def verify(self, rank: int) -> None:
-        self.site.need_each(self.shape, rank, "a window size")
-        for name, values in self.site["window"].items():
-            self.site.need_each(values, rank, f"a window {name}")
+        self.ctx.need_each(self.shape, rank, "a window size")
+        for name, values in self.ctx["window"].items():
+            self.ctx.need_each(values, rank, f"a window {name}")
         steps = [*self.strides, *self.dilations, *self._spacings]
-        self.site.need(all(step > 0 for step in steps), "positive window strides and dilations")
+        self.ctx.need(all(step > 0 for step in steps), "positive window strides and dilations")
         for size in self.shape:
-            self.site.need_at_most(1, size, f"positive window sizes, but has {list(self.shape)}")
+            self.ctx.need_at_most(1, size, f"positive window sizes, but has {list(self.shape)}")
 
     def positions(self, shape: Sequence[Size]) -> Shape:
         """How many places the window fits in, along each axis."""

@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import Any
 
 from tensorglass.compiler import NATIVE_BACKENDS
-from tensorglass.explore.costs import callees_of
 from tensorglass.explore.drawing.axes import axes_label
 from tensorglass.explore.drawing.dot import (
     FAINT,
@@ -24,6 +23,7 @@ from tensorglass.explore.drawing.dot import (
 from tensorglass.explore.drawing.folded import folded
 from tensorglass.explore.drawing.transforms import transforms_of
 from tensorglass.explore.lineage import Lineage, locate
+from tensorglass.explore.stats.costs import callees_of
 from tensorglass.formats.tg.spelling import attribute_texts
 from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.caching import cached_property

@@ -7,8 +7,8 @@ from tensorglass.explore.lineage import Lineage
 from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Mode
 from tensorglass.ir.nests import Axis, Role
-from tensorglass.kernels.schedules import KernelSchedule, Schedule
-from tensorglass.kernels.steps import Accumulate, Merge, Prefetch, Split, Stage
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
+from tensorglass.kernels.schedule.steps import Accumulate, Merge, Prefetch, Split, Stage
 
 _ROOT = "#e9d5ff"
 MODE_COLOURS = {

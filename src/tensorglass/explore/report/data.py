@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from tensorglass.codegen.llvm.toolchain import assembly_text
 from tensorglass.compiler import STAGES
 from tensorglass.explore import profiles, samples
-from tensorglass.explore.costs import callees_of
-from tensorglass.explore.fingerprints import Numbering
+from tensorglass.explore.diff.fingerprints import Numbering
 from tensorglass.explore.lineage import Lineage, Placement
-from tensorglass.explore.memory import Timeline
 from tensorglass.explore.scopes import Group, fold
-from tensorglass.explore.statistics import Survey
+from tensorglass.explore.stats.costs import callees_of
+from tensorglass.explore.stats.memory import Timeline
+from tensorglass.explore.stats.statistics import Survey
 from tensorglass.formats.tg.spelling import attribute_texts
 from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.locations import printable
@@ -20,7 +21,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.types import UNKNOWN
 from tensorglass.matching.faults import shown
-from tensorglass.passes.applying import typed_if_possible
+from tensorglass.passes.rewrite import typed_if_possible
 
 _LONGEST_TEXT = 400
 _MOST_QUOTED = 50_000
@@ -153,7 +154,7 @@ class Report:
 
     def _kernels(self) -> list[dict[str, Any]]:
         compilation = self.lineage.compilation
-        code = _by_kernel(compilation.target.assembly(compilation.assembly.text).expandtabs())
+        code = _by_kernel(assembly_text(compilation.assembly.text, compilation.target).expandtabs())
         found = []
         for kernel, compiled in compilation.assembly.kernels.items():
             schedule, fused = compilation.schedules.get(kernel.name), compilation.fused.functions.get(kernel.name)
@@ -173,7 +174,7 @@ class Report:
     def _profile(self) -> dict[str, Any]:
         compilation = self.lineage.compilation
         entries = profiles.profile(compilation, samples.random_inputs(compilation.signature, self.sizes))
-        flops, bandwidth = compilation.backend.limits()
+        flops, bandwidth = compilation.device.limits()
         return {
             "threads": compilation.threads,
             "flops": flops,

@@ -17,9 +17,9 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from tensorglass.formats.pt2.archive import Archive
+from tensorglass.formats.pt2.programs import decompose, first_line, module_of
 from tensorglass.formats.pt2.validation import Validator
 from tensorglass.formats.pt2.weights import TensorFolder
-from tensorglass.formats.torch_programs import decompose, first_line, module_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module

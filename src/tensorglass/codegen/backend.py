@@ -1,0 +1,51 @@
+"""What the pipeline asks of a back end. The graph, fusion, the loops and LLVM's emitter are the same for all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from tensorglass.codegen.assembly import Assembly
+from tensorglass.ir.errors import Refusal
+from tensorglass.ir.loops import Kernel
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nests import Algorithm
+from tensorglass.ir.nodes import Node
+from tensorglass.ir.sizes import Atom
+from tensorglass.ir.targets import Target
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Step
+from tensorglass.matching import rewriting
+
+
+class Backend(ABC):
+    """The target-specific half of the compiler: its rules, its schedules and its code. It needs no device."""
+
+    device: ClassVar[str]
+    """The name of the kind of device that runs its code."""
+    spreads: ClassVar[type[Step]]
+    """The step by which its schedules share work out."""
+
+    def __init__(self, threads: int, target: Target | None = None) -> None:
+        self.threads, self.target = threads, target or self.usual_target()
+
+    @abstractmethod
+    def usual_target(self) -> Target: ...
+
+    @abstractmethod
+    def adapt(self, module: Module) -> tuple[Module, list[rewriting.Step]]:
+        """Its own rules, which come after all others. It also refuses here what it cannot run."""
+
+    def keeps_alone(self, node: Node) -> Refusal | None:
+        """Why nothing may join the kernel of a node."""
+        return None
+
+    @abstractmethod
+    def schedule(self, algorithm: Algorithm) -> KernelSchedule: ...
+
+    def library_for(self, kernel: Kernel, schedule: KernelSchedule) -> str | None:
+        """The library that will do the work of a kernel in its place, if one will."""
+        return None
+
+    @abstractmethod
+    def assemble(
+        self, module: Module, symbols: Sequence[Atom], schedules: Mapping[str, KernelSchedule]
+    ) -> Assembly[Any]: ...

@@ -1,0 +1,35 @@
+"""The back end for this machine's own processor."""
+
+from collections.abc import Mapping, Sequence
+
+from tensorglass.codegen.backend import Backend
+from tensorglass.codegen.cpu.assembly import HostAssembly
+from tensorglass.codegen.llvm.toolchain import host
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nests import Algorithm
+from tensorglass.ir.sizes import Atom
+from tensorglass.ir.targets import Target
+from tensorglass.kernels.cpu.autoscheduler import choose_schedule
+from tensorglass.kernels.schedule.schedules import KernelSchedule
+from tensorglass.kernels.schedule.steps import Parallelize
+from tensorglass.matching.rewriting import Step
+from tensorglass.passes.rules.packing import pack_weights
+
+
+class Cpu(Backend):
+    device = "cpu"
+    spreads = Parallelize
+
+    def usual_target(self) -> Target:
+        return host()
+
+    def adapt(self, module: Module) -> tuple[Module, list[Step]]:
+        return pack_weights(module, self.target.panel_bytes)
+
+    def schedule(self, algorithm: Algorithm) -> KernelSchedule:
+        return choose_schedule(algorithm, self.target, self.threads)
+
+    def assemble(
+        self, module: Module, symbols: Sequence[Atom], schedules: Mapping[str, KernelSchedule]
+    ) -> HostAssembly:
+        return HostAssembly(module, symbols, trusted=schedules)

@@ -1,0 +1,49 @@
+"""What the CUDA back end gives the pipeline."""
+
+from collections.abc import Mapping, Sequence
+
+from tensorglass.codegen.backend import Backend
+from tensorglass.codegen.cuda.assembly import DeviceAssembly
+from tensorglass.codegen.cuda.cublas import is_large_product, product_in
+from tensorglass.codegen.llvm.toolchain import gpu
+from tensorglass.ir.errors import Refusal, refuse_all
+from tensorglass.ir.loops import Kernel
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nests import Algorithm
+from tensorglass.ir.nodes import Node
+from tensorglass.ir.sizes import Atom
+from tensorglass.ir.targets import Target
+from tensorglass.kernels.gpu.autoscheduler import choose_schedule
+from tensorglass.kernels.schedule.schedules import KernelSchedule
+from tensorglass.kernels.schedule.steps import Bind
+from tensorglass.matching.rewriting import Step
+from tensorglass.primitives import OPS
+from tensorglass.primitives.op import Category
+
+
+class Cuda(Backend):
+    device = "cuda"
+    spreads = Bind
+
+    def usual_target(self) -> Target:
+        return gpu()
+
+    def adapt(self, module: Module) -> tuple[Module, list[Step]]:
+        nodes = [node for function in module.functions.values() for node in function.nodes]
+        left = (node for node in reversed(nodes) if OPS[node.op].category is Category.LIBRARY)
+        refuse_all({f"{node.op} on a GPU": node for node in left})
+        return module, []
+
+    def keeps_alone(self, node: Node) -> Refusal | None:
+        return Refusal("%{node.name} is large enough for cuBLAS", node=node) if is_large_product(node) else None
+
+    def schedule(self, algorithm: Algorithm) -> KernelSchedule:
+        return choose_schedule(algorithm)
+
+    def library_for(self, kernel: Kernel, schedule: KernelSchedule) -> str | None:
+        return "cuBLAS" if product_in(kernel, schedule) else None
+
+    def assemble(
+        self, module: Module, symbols: Sequence[Atom], schedules: Mapping[str, KernelSchedule]
+    ) -> DeviceAssembly:
+        return DeviceAssembly(module, symbols, schedules)

@@ -1,0 +1,1 @@
+"""`bisect`: finding the pass, rule or kernel that changes a result."""

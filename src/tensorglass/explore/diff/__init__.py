@@ -1,0 +1,1 @@
+"""`diff`: comparing two programs by structure."""

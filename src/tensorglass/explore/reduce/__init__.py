@@ -1,0 +1,1 @@
+"""`reduce`: shrinking a failing program while it fails in the same way."""

@@ -1,0 +1,1 @@
+"""`check_rule`: holding a rewrite rule to its label."""

@@ -1,0 +1,1 @@
+"""`stats`: FLOPs, bytes moved and peak memory."""

@@ -1,0 +1,1 @@
+"""`why`: what became of a node, and why two nodes were or were not fused."""

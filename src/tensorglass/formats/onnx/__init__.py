@@ -1,0 +1,1 @@
+"""ONNX files: parsing the protobuf, and finding their weights."""

@@ -1,0 +1,83 @@
+"""Scaled dot-product attention. The axes are the batch, the head, the position and the feature."""
+
+import math
+
+from tensorglass.importers.aten.registry import op
+from tensorglass.importers.traced import Traced, select
+from tensorglass.importers.windows import in_groups
+from tensorglass.ir import dtypes
+from tensorglass.ir.errors import Error
+
+
+def _dot(a: Traced, a_axis: int, b: Traced, b_axis: int) -> Traced:
+    summed = {"lhs_contracting_dims": (a_axis,), "rhs_contracting_dims": (b_axis,)}
+    return a.primitive("dot", b, lhs_batch_dims=(0, 1), rhs_batch_dims=(0, 1), **summed)
+
+
+def _for_each_head(x: Traced, query: Traced) -> Traced:
+    """Several heads of the query may share one of the keys and values."""
+    (batch, heads), (_, own, *rest) = query.shape[:2], x.shape
+    if x.context.assume.equal(heads, own, guess=True):
+        return x.widened().stretch([batch, heads, *rest])
+    return x.widened().unsqueeze(2).stretch([batch, own, heads // own, *rest]).reshape([batch, heads, *rest])
+
+
+def _factor(query: Traced, scale: float | None) -> Traced:
+    return 1 / query.like(query.shape[3]).apply("sqrt") if scale is None else query.like(scale)
+
+
+def _scores(query: Traced, key: Traced, factor: Traced, mask: Traced | None, is_causal: bool, dropout: float) -> Traced:
+    if dropout:
+        raise Error("dropout inside attention is not supported")
+    scores = _dot(query, 3, key, 3) * factor
+    if is_causal:
+        rows, columns = (scores.context.iota(scores.shape[2:], axis, dtypes.s32) for axis in (0, 1))
+        scores = select(columns <= rows, scores, -math.inf)
+    return scores if mask is None else scores + mask.to(scores.dtype)
+
+
+@op("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    query: Traced,
+    key: Traced,
+    value: Traced,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Traced | None,
+    scale: float | None,
+) -> list[Traced]:
+    """The second result is the logarithm of each row's sum. Both are 0 for a row that is wholly masked."""
+    query, key, value = query.widened(), _for_each_head(key, query), _for_each_head(value, query)
+    scores = _scores(query, key, _factor(query, scale), attn_mask, is_causal, dropout)
+    greatest = scores.reduce("maximum", [3], keep=True)
+    shift = select(greatest.equals(-math.inf), 0, greatest)
+    weights = (scores - shift).apply("exponential")
+    total = weights.sum([3], keep=True)
+    total = select(total.equals(0), 1, total)
+    return [_dot(weights / total, 3, value, 2), (shift + total.apply("log")).squeeze(3)]
+
+
+@op("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention_backward(
+    gradient: Traced,
+    query: Traced,
+    key: Traced,
+    value: Traced,
+    output: Traced,
+    logarithms: Traced,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Traced | None,
+    scale: float | None,
+) -> list[Traced]:
+    gradient, query, shared = gradient.widened(), query.widened(), query.context.assume.exact(key.shape[1])
+    key, value, factor = _for_each_head(key, query), _for_each_head(value, query), _factor(query, scale)
+    weights = (_scores(query, key, factor, attn_mask, is_causal, dropout) - logarithms.unsqueeze(3)).apply(
+        "exponential"
+    )
+    through_total = (gradient * output.widened()).sum([3], keep=True)
+    for_scores = weights * (_dot(gradient, 3, value, 3) - through_total) * factor
+    for_each_head = _dot(for_scores, 2, query, 2), _dot(weights, 2, gradient, 2)
+    return [_dot(for_scores, 3, key, 2), *(in_groups(x, 1, shared).sum([2]) for x in for_each_head)]

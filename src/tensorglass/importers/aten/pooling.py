@@ -1,0 +1,129 @@
+"""Pooling and its gradients."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tensorglass.importers import folds, indexing, windows
+from tensorglass.importers.aten.convolution import covering, window_of
+from tensorglass.importers.aten.registry import op
+from tensorglass.importers.context import Context
+from tensorglass.importers.traced import Traced, select
+from tensorglass.ir import sizes
+from tensorglass.ir.sizes import Shape, Size
+
+Pool = Callable[..., Any]
+
+
+def _pooling(*names: str) -> Callable[[Pool], Pool]:
+    """Define ops for 2 and 3 spatial axes. Their tensors get a batch axis if they have none."""
+
+    def expand(pool: Pool, rank: int, x: Traced, *others: Any) -> Any:
+        if x.rank == rank + 2:
+            return pool(x, *others)
+        result = pool(*(value.unsqueeze(0) if isinstance(value, Traced) else value for value in (x, *others)))
+        return result.squeeze(0) if isinstance(result, Traced) else [part.squeeze(0) for part in result]
+
+    def define(pool: Pool) -> Pool:
+        for rank in 2, 3:
+            op(*(name.format(rank) for name in names))(partial(expand, pool, rank))
+        return pool
+
+    return define
+
+
+def _flat(x: Traced) -> Traced:
+    return x.reshape([*x.shape[:2], sizes.product(x.shape[2:])])
+
+
+def _places(x: Traced) -> Traced:
+    """The position of each element in its own image."""
+    return x.context.iota([sizes.product(x.shape[2:])]).reshape(x.shape[2:])
+
+
+@_pooling("max_pool{}d_with_indices")
+def _max_pool(x: Traced, shape: Shape, strides: Shape, pads: Shape, dilations: Shape, rounds_up: bool) -> list[Traced]:
+    """Inference never uses the positions, so the values do not come from the same reduction."""
+    window = window_of(x, shape, strides or shape, pads, dilations)
+    window = window.rounding_up() if rounds_up else window
+    return [windows.pool(x, "maximum", window), windows.labelled_max_pool(x, _places(x), window)[1]]
+
+
+@_pooling("max_pool{}d_with_indices_backward", "adaptive_max_pool{}d_backward")
+def _max_pool_backward(gradient: Traced, x: Traced, *others: Any) -> Traced:
+    updates = _flat(gradient).widened()
+    zeros = x.context.full(_flat(x).shape, 0, updates.dtype)
+    return indexing.put_along(zeros, _flat(others[-1]), updates, 2, "add").reshape(x.shape)
+
+
+@_pooling("avg_pool{}d")
+def _average_pool(
+    x: Traced, shape: Shape, strides: Shape, pads: Shape, rounds_up: bool, counts_padding: bool, divisor: int | None
+) -> Traced:
+    window = window_of(x, shape, strides or shape, pads, (1,))
+    if divisor is None:
+        return windows.average_pool(x, window, rounds_up, counts_padding)
+    return windows.pool(x.widened(), "add", window.rounding_up() if rounds_up else window) / divisor
+
+
+@_pooling("avg_pool{}d_backward")
+def _average_pool_backward(
+    gradient: Traced, x: Traced, shape: Shape, strides: Shape, pads: Shape, rounds_up: bool, *counting: Any
+) -> Traced:
+    ones = x.context.full([1, 1, *x.shape[2:]], 1, gradient.widened().dtype)
+    means, counts = (_average_pool(ones, shape, strides, pads, rounds_up, *how) for how in (counting, (False, 1)))
+    window = covering(window_of(x, shape, strides or shape, pads, (1,)), gradient.shape[2:], x.shape[2:])
+    each = zip(window.pads, window.spans, window.strides, strict=True)
+    padding = ((0, 0, 0),) * 2 + tuple((span - 1 - low, span - 1 - high, step - 1) for (low, high), span, step in each)
+    spread = (gradient.widened() * (means / counts)).primitive("pad", ones.like(0), padding=padding)
+    return windows.pool(spread, "add", window_of(x, shape, (1,), (0,), (1,)))
+
+
+def _bounds(context: Context, extent: Size, count: Size) -> tuple[Traced, Traced]:
+    """Where each adaptive window starts and ends, as columns."""
+    numbers = context.iota([count, 1])
+    return numbers * extent / count, ((numbers + 1) * extent + (count - 1)) / count
+
+
+def _adaptive_parts(x: Traced, axis: int, count: Size) -> tuple[Traced, Traced]:
+    """The axis becomes two: the window, and a position in it. The mask says which of those the window has."""
+    extent = x.shape[axis]
+    starts, ends = _bounds(x.context, extent, count)
+    places = starts + x.context.iota([extent // count + 2])
+    is_inside = (places < ends).reshape([*places.shape, *[1] * (x.rank - axis - 1)])
+    return indexing.gather(x, [axis], [places.minimum(ends - 1)], axis), is_inside
+
+
+@_pooling("_adaptive_avg_pool{}d")
+def _adaptive_average_pool(x: Traced, shape: Shape) -> Traced:
+    pairs = list(zip(x.shape[2:], shape, strict=True))
+    if all(isinstance(extent, int) and extent % count == 0 for extent, count in pairs):
+        lengths = tuple(extent // count for extent, count in pairs)
+        return windows.average_pool(x, window_of(x, lengths, lengths, (0,), (1,)))
+    x = x.widened()
+    for axis, count in enumerate(shape, 2):
+        parts, is_inside = _adaptive_parts(x, axis, count)
+        x = select(is_inside, parts, 0).sum([axis + 1]) / is_inside.to(x.dtype).sum([1])
+    return x
+
+
+@_pooling("_adaptive_avg_pool{}d_backward")
+def _adaptive_average_pool_backward(gradient: Traced, x: Traced) -> Traced:
+    gradient = gradient.widened()
+    for axis in range(2, x.rank):
+        starts, ends = _bounds(x.context, x.shape[axis], gradient.shape[axis])
+        places, shares = x.context.iota([x.shape[axis]]), gradient.move(axis, -1).unsqueeze(-1)
+        spread = select((starts <= places) & (places < ends), shares / (ends - starts).to(shares.dtype), 0)
+        gradient = spread.sum([-2]).move(-1, axis)
+    return gradient
+
+
+@_pooling("adaptive_max_pool{}d")
+def _adaptive_max_pool(x: Traced, shape: Shape) -> list[Traced]:
+    """From the last axis, so that of equal elements the first wins."""
+    places = _places(x).stretch(x.shape)
+    for axis, count in reversed(list(enumerate(shape, 2))):
+        x, places = (_adaptive_parts(values, axis, count)[0] for values in (x, places))
+        best = folds.position_of("maximum", x, axis + 1, keep=True)
+        x, places = (indexing.take_along(values, best, axis + 1).squeeze(axis + 1) for values in (x, places))
+    return [x, places]

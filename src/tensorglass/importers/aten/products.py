@@ -1,0 +1,71 @@
+"""Matrix products and distances."""
+
+import math
+from string import ascii_lowercase
+from typing import Any
+
+from tensorglass.importers import algebra, elementary, indexing
+from tensorglass.importers.aten.arithmetic import times
+from tensorglass.importers.aten.promotion import Value
+from tensorglass.importers.aten.registry import op
+from tensorglass.importers.traced import Traced, select
+
+
+@op("mm.default", "bmm.default", "mv", "dot")
+def _product(a: Traced, b: Traced) -> Traced:
+    return algebra.matmul(a.widened(), b.widened())
+
+
+@op("addmm.default", "baddbmm.default", "addmv")
+def _add_product(bias: Traced, a: Traced, b: Traced, *, beta: Value, alpha: Value) -> Traced:
+    """A bias that is scaled by 0 is not read, so it may hold NaN."""
+    product = times(_product(a, b), alpha)
+    return product if beta == 0 else product + times(bias.widened(), beta)
+
+
+@op("mm.dtype", "bmm.dtype")
+def _product_in_dtype(a: Traced, b: Traced, out_dtype: str) -> Traced:
+    """The sums are in f32 already, and are rounded only to the dtype of the result."""
+    return _product(a, b)
+
+
+@op("addmm.dtype", "baddbmm.dtype")
+def _add_product_in_dtype(bias: Traced, a: Traced, b: Traced, out_dtype: str, *, beta: Value, alpha: Value) -> Traced:
+    return _add_product(bias, a, b, beta=beta, alpha=alpha)
+
+
+@op("addbmm")
+def _add_products(bias: Traced, a: Traced, b: Traced, *, beta: Value, alpha: Value) -> Traced:
+    inner = a.shape[0] * a.shape[2]
+    a, b = a.move(0, 1).reshape([a.shape[1], inner]), b.reshape([inner, b.shape[2]])
+    return _add_product(bias, a, b, beta=beta, alpha=alpha)
+
+
+@op("_cdist_forward")
+def _distances(a: Traced, b: Traced, power: float, mode: int | None = None) -> Traced:
+    gaps = abs(a.widened().unsqueeze(-2) - b.widened().unsqueeze(-3))
+    if power == math.inf:
+        return gaps.reduce("maximum", [-1]).maximum(0)
+    if power == 0:
+        return gaps.differs(0).to(gaps.dtype).sum([-1])
+    return elementary.power(elementary.power(gaps, float(power)).sum([-1]), 1 / power)
+
+
+@op("_pdist_forward")
+def _distances_of_pairs(x: Traced, power: float) -> Traced:
+    """Those above the diagonal, row by row."""
+    context, count = x.context, x.shape[0]
+    rows, columns = (context.iota([count, count], axis) for axis in (0, 1))
+    pairs = count * (count - 1) // 2
+    places = select(rows < columns, rows * count - rows * (rows + 1) / 2 + columns - rows - 1, pairs)
+    distances = _distances(x, x, power)
+    return indexing.scatter(context.full([pairs], 0, distances.dtype), [0], [places], distances)
+
+
+@op("_trilinear")
+def _trilinear(a: Traced, b: Traced, c: Traced, *axes: Any) -> Traced:
+    """Each operand lacks some axes of the whole product, which is then summed over others."""
+    *lacking, summed, _ = axes
+    letters = ascii_lowercase[: a.rank + len(lacking[0])]
+    *terms, output = ("".join(x for axis, x in enumerate(letters) if axis not in left) for left in (*lacking, summed))
+    return algebra.einsum(f"{','.join(terms)}->{output}", [a, b, c])

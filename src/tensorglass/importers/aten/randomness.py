@@ -1,0 +1,100 @@
+"""Random ops. A program has no generator, so under `torch.compile` PyTorch draws their numbers before it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorglass.importers.aten.registry import DECOMPOSITIONS
+from tensorglass.importers.aten.scalars import Scalars
+from tensorglass.importers.aten.storage import inverse, memory_order
+from tensorglass.importers.aten.tensors import size_of
+from tensorglass.ir import sizes
+from tensorglass.ir.errors import Error
+from tensorglass.ir.sizes import Atom, Size
+
+_DRAWN = {
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "uniform"),
+    *("normal_functional", "exponential", "cauchy", "log_normal", "geometric", "bernoulli.p", "normal.float_float"),
+    "prims::normal",
+    "prims::uniform",
+    "tensorglass::dropout_mask",
+}
+"""Those that take only the layout from a tensor."""
+
+Known = Mapping[Atom, int]
+
+
+def is_drawn(target: Any) -> bool:
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    name = target._schema.name.removeprefix("aten::")
+    has_data = any("Tensor" in str(argument.type) for argument in target._schema.arguments[1:])
+    return not has_data and (name in _DRAWN or f"{name}.{target._overloadname}" in _DRAWN)
+
+
+def drawing(node: fx.Node, scalars: Scalars) -> Callable[[Known], torch.Tensor]:
+    """A function that draws the numbers of a node, when it is told the symbolic sizes."""
+
+    def sizes_in(values: Sequence[Any]) -> Callable[[Known], list[Size]]:
+        for value in (x for x in values if not isinstance(x, int) and scalars.size(x.node.expr) is None):
+            raise Error(f"{node.target} cannot be drawn before the program runs, since it depends on {value}")
+        found = list(map(size_of, values))
+        return lambda known: [sizes.substitute(size, known) for size in found]
+
+    def maker(example: Any) -> Callable[[Known], Any]:
+        if not isinstance(example, torch.Tensor):
+            size = sizes_in([example])
+            return lambda known: size(known)[0]
+        shape, strides, dtype, device = (
+            sizes_in(example.shape),
+            sizes_in(example.stride()),
+            example.dtype,
+            example.device,
+        )
+        return lambda known: torch.empty_strided(shape(known), strides(known), dtype=dtype, device=device)
+
+    makers = {argument: maker(argument.meta["val"]) for argument in node.all_input_nodes}
+
+    def draw(known: Known) -> torch.Tensor:
+        positional, named = fx.map_arg((node.args, node.kwargs), lambda argument: makers[argument](known))
+        return node.target(*positional, **named)
+
+    return draw
+
+
+def _bernoulli_mask(x: torch.Tensor, rate: float) -> torch.Tensor:
+    """The mask of dropout on the CPU, which is drawn in the order of memory."""
+    order = memory_order(x)
+    mask = torch.ones_like(x, dtype=torch.bool).permute(order)
+    return torch.ops.aten.bernoulli.p(mask, 1 - rate).permute(inverse(order))
+
+
+def _draw_fused_mask(x: torch.Tensor, rate: float) -> torch.Tensor:
+    """The mask of dropout on a GPU, from PyTorch's fused kernel.
+
+    That kernel deals random numbers to elements by their dtype and layout, and not as `bernoulli` does.
+    """
+    return torch.native_dropout(x, rate, True)[1]
+
+
+_fused_mask = torch.library.custom_op(
+    "tensorglass::dropout_mask", _draw_fused_mask, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
+_fused_mask.register_fake(lambda x, rate: torch.empty_like(x, dtype=torch.bool))
+
+
+def _dropout(
+    draw_mask: Callable[[torch.Tensor, float], torch.Tensor], x: torch.Tensor, rate: float, is_training: bool | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch's decomposition compares uniform numbers, and so drops other elements than its eager op does."""
+    if is_training is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    mask = draw_mask(x, rate)
+    return x * mask * (1 / (1 - rate) if rate < 1 else 0.0), mask
+
+
+DECOMPOSITIONS[torch.ops.aten.native_dropout.default] = partial(_dropout, _bernoulli_mask)
+GPU_DECOMPOSITIONS = {torch.ops.aten.native_dropout.default: partial(_dropout, _fused_mask)}

@@ -1,0 +1,189 @@
+"""From PyTorch's graphs of ATen ops to our functions. Each node stays itself, as `aten.addmm`.
+
+Tensors among its arguments are operands, and the others are attributes under the names of its schema.
+Arithmetic on sizes leaves no nodes, since an attribute may hold a symbolic size. A number that does
+not follow from the shapes of the inputs is an operand.
+"""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from tensorglass.importers.aten import storage
+from tensorglass.importers.aten.scalars import SYMBOLIC, Scalars
+from tensorglass.importers.aten.tensors import array_of, dtype_of, size_of, type_of
+from tensorglass.importers.dialects import TORCH
+from tensorglass.importers.metadata import layers_in, metadata
+from tensorglass.ir import dtypes
+from tensorglass.ir.attributes import Enclosed
+from tensorglass.ir.errors import Error
+from tensorglass.ir.locations import Location
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nodes import Function, Node, parameter
+from tensorglass.ir.specialisation import symbols_in
+from tensorglass.ir.types import TupleType, Type
+from tensorglass.tracing import graph
+from tensorglass.tracing.surface import convert
+from tensorglass.tracing.templates import adopt_enclosed
+
+ONLY_PLACE = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad")
+"""Arguments that change no value."""
+_ASSERTIONS = ("aten::_assert_async", "aten::_assert_scalar")
+
+
+class Reader:
+    """Its caller says what each placeholder is, by `give`, and then calls `read`."""
+
+    def __init__(self, traced: fx.GraphModule, file: str) -> None:
+        self.traced, self.file, self.scalars = traced, file, Scalars()
+        self.checks: list[tuple[Node, str, Location]] = []
+        """What the graph asserts, each with its complaint."""
+        self._values: dict[fx.Node, Node] = {}
+        self._parameters: list[Node] = []
+
+    def parameter(self, name: str, type: Type, **attributes: Any) -> Node:
+        node = parameter(len(self._parameters), type, name, Location(self.file))
+        self._parameters.append(replace(node, attributes={**node.attributes, **attributes}))
+        self.scalars.given.update(symbols_in(type))
+        return self._parameters[-1]
+
+    def constant(self, name: str, tensor: torch.Tensor) -> Node:
+        """It is copied, so the module keeps the values that it was loaded with."""
+        with unset_fake_temporarily():
+            return replace(graph.constant(array_of(tensor.cpu())), name=name, location=Location(self.file))
+
+    def give(self, node: fx.Node, value: Node) -> None:
+        self._values[node] = value
+        self.scalars.learn(node.meta.get("val"), value)
+
+    def read(self) -> Sequence[Any]:
+        """The graph's outputs, as PyTorch has them."""
+        for node in self.traced.graph.nodes:
+            if node.op == "get_attr" and isinstance(held := self._held(node), torch.Tensor):
+                self.give(node, self.constant(node.name, held))
+            elif node.op == "call_function" and node not in self._values and not _follows_from_numbers(node):
+                place, path = self._origin(node)
+                try:
+                    self._read(node, place, path)
+                except Error as error:
+                    raise error.at(place) from None
+        return self.traced.graph.output_node().args[0]  # type: ignore[no-any-return]
+
+    def function(self, results: Sequence[Node]) -> Function:
+        """Its last result depends on all the checks, so that they are run."""
+        *others, last = results or [graph.constant(True)]
+        for holds, complaint, place in self.checks:
+            last = Node("require", (last, holds), {"complaint": complaint}, last.type, location=place)
+        result = graph.pack([*others, last])
+        empty = Function("main", (), (), result, location=Location(self.file))
+        return empty.with_body(self._parameters, result, self._values.values())
+
+    def module(self, results: Sequence[Node], **attributes: Any) -> Module:
+        attributes[TORCH] = str(torch.__version__)
+        return adopt_enclosed(Module("main", {"main": self.function(results)}, "main", attributes=attributes))
+
+    def operand(self, value: Any) -> Node:
+        if isinstance(value, list | tuple):
+            return graph.apply("tuple", *map(self.operand, value))
+        if isinstance(value, fx.Node) and value in self._values:
+            return self._values[value]
+        value = value.meta.get("val") if isinstance(value, fx.Node) else value
+        if isinstance(value, SYMBOLIC):
+            return self.scalars.node(value.node.expr)
+        if not isinstance(value, int | float | None):
+            raise Error(f"a {type(value).__name__} is not a tensor or a number")
+        return Node("omitted", type=TupleType(())) if value is None else graph.constant(value)
+
+    def _held(self, node: fx.Node) -> Any:
+        return operator.attrgetter(node.target)(self.traced)
+
+    def _read(self, node: fx.Node, place: Location, path: str) -> None:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.name in _ASSERTIONS:
+            condition, complaint = (*node.args, "an assertion does not hold")[:2]
+            if not (isinstance(condition, fx.Node) and self.scalars.is_of_layout(condition.meta.get("val"))):
+                self.checks.append((graph.reshape(convert(self.operand(condition), dtypes.pred), ()), complaint, place))
+            return
+        made = self._call(node)
+        attributes = {**made.attributes, **metadata(path, *place[:2] if place.line else ())}
+        self.give(node, replace(made, attributes=attributes, name=node.name, location=place))
+
+    def _call(self, node: fx.Node) -> Node:
+        type, target = type_of(node.meta.get("val")), node.target
+        if target is operator.getitem:
+            return Node("get-tuple-element", (self.operand(node.args[0]),), {"index": node.args[1]}, type)
+        if target is torch.ops.higher_order.cond:
+            condition, chosen, otherwise, given = node.args
+            branches = {"true_fn": self._enclosed(chosen, given), "false_fn": self._enclosed(otherwise, given)}
+            return Node("higher_order.cond", tuple(map(self.operand, (condition, *given))), branches, type)
+        if not isinstance(target, torch._ops.OpOverload):
+            name = f"{getattr(target, 'namespace', 'aten')}.{getattr(target, '__name__', target)}"
+            return Node(name, tuple(self._values[x] for x in node.all_input_nodes if x in self._values), {}, type)
+        operands, attributes = self._arguments(node)
+        return Node(target._schema.name.replace("::", "."), tuple(map(self.operand, operands)), attributes, type)
+
+    def _arguments(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+        names, overload = [argument.name for argument in node.target._schema.arguments], node.target._overloadname
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        if storage.is_read_by(node):
+            given |= storage.arguments(given, scatters="src" in names)
+            names.append(storage.ORDER)
+        operands, attributes = [], {} if overload == "default" else {"overload": overload}
+        for name in (name for name in names if name not in ONLY_PLACE):
+            if (value := given.get(name)) is None or not self._is_attribute(value):
+                operands.append(value)
+            else:
+                attributes[name] = _attribute(value)
+        while operands and operands[-1] is None:
+            operands.pop()
+        return operands, attributes
+
+    def _is_attribute(self, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(self._is_attribute, value))
+        value = value.meta.get("val") if isinstance(value, fx.Node) else value
+        if isinstance(value, SYMBOLIC):
+            return self.scalars.size(value.node.expr) is not None
+        return value is not None and not isinstance(value, torch.Tensor)
+
+    def _enclosed(self, reference: fx.Node, arguments: Sequence[Any]) -> Enclosed:
+        inner = Reader(self._held(reference), self.file)
+        for node, argument in zip(inner.traced.graph.find_nodes(op="placeholder"), arguments, strict=True):
+            inner.give(node, inner.parameter(node.name, self.operand(argument).type))
+        inner.scalars.given = self.scalars.given  # its parameters may have sizes that depend on data
+        return Enclosed(reference.name, inner.function([inner.operand(x) for x in inner.read()]))
+
+    def _origin(self, node: fx.Node) -> tuple[Location, str]:
+        """The innermost line outside PyTorch itself, and the path of the module that ran it."""
+        lines = re.findall(r'File "(.*)", line (\d{1,9})', node.meta.get("stack_trace") or "")
+        file, line = next((x for x in reversed(lines) if not x[0].startswith(torch.__path__[0])), (self.file, 0))
+        modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        written = re.sub(r"^L\['\w+'\]|\b_modules\b", "", [("",), *modules.values()][-1][0])
+        layers = layers_in(".".join(re.findall(r"\w+", written)))
+        return Location(file, int(line), name=".".join(layers)), "/".join([*layers, node.name])
+
+
+def _follows_from_numbers(node: fx.Node) -> bool:
+    """Rather than being read from a tensor."""
+    value, is_read = node.meta.get("val"), node.target is torch.ops.aten._local_scalar_dense.default
+    return isinstance(value, (*SYMBOLIC, int, float)) and not (is_read or node.meta.get("unbacked_bindings"))
+
+
+def _attribute(value: Any) -> Any:
+    value = value.meta["val"] if isinstance(value, fx.Node) else value
+    match value:
+        case list() | tuple():
+            return tuple(map(_attribute, value))
+        case torch.SymInt():
+            return size_of(value)
+        case torch.dtype():
+            return dtype_of(value).name
+        case complex():
+            return np.array(value)
+    return value if isinstance(value, int | float) else str(value)

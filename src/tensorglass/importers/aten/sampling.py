@@ -1,0 +1,22 @@
+"""Padding that repeats the tensor, and reading between its elements. PyTorch decomposes the rest."""
+
+from tensorglass.importers import indexing, padding, sampling
+from tensorglass.importers.aten.registry import op
+from tensorglass.importers.traced import Traced
+from tensorglass.ir.sizes import Shape
+
+
+@op(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
+def _replication_backward(gradient: Traced, x: Traced, amounts: Shape) -> Traced:
+    gradient = gradient.widened()
+    for axis, before in zip(reversed(range(x.rank)), amounts[::2], strict=False):
+        sources = padding.brought_inside(x.context.iota([gradient.shape[axis]]) - before, x.shape[axis], "edge")
+        zeros = gradient.like(0).stretch([*gradient.shape[:axis], *x.shape[axis:]])
+        gradient = indexing.scatter(zeros, [axis], [sources], gradient.move(axis, 0), "add")
+    return gradient
+
+
+@op("grid_sampler_3d")
+def _grid_sample(x: Traced, grid: Traced, mode: int, outside: int, aligns_corners: bool) -> Traced:
+    ways = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[outside]
+    return sampling.grid_sample(x, grid, *ways, aligns_corners)

@@ -1,0 +1,47 @@
+"""Fourier transforms."""
+
+from collections.abc import Sequence
+
+from tensorglass.importers.aten.registry import op
+from tensorglass.importers.traced import Traced
+from tensorglass.ir import dtypes, sizes
+from tensorglass.ir.sizes import Shape, Size
+from tensorglass.primitives.context import pick
+
+
+def _along(x: Traced, axis: int, kind: str, length: Size | None = None) -> Traced:
+    length = x.context.assume.exact(x.shape[axis] if length is None else length)
+    return x.move(axis, -1).primitive("fft", fft_type=kind, fft_length=(length,)).move(-1, axis)
+
+
+def _normalised(x: Traced, lengths: Shape, mode: int, is_inverse: bool) -> Traced:
+    """The modes divide by 1, the root of the length and the length. The inverse primitive has done the last."""
+    exponent = is_inverse - mode / 2
+    return x * x.context.assume.exact(sizes.product(lengths)) ** exponent if exponent else x
+
+
+@op("_fft_c2c")
+def _complex_to_complex(x: Traced, axes: Sequence[int], mode: int, is_forward: bool) -> Traced:
+    for axis in axes:
+        x = _along(x, axis, "FFT" if is_forward else "IFFT")
+    return _normalised(x, pick(x.shape, axes), mode, not is_forward)
+
+
+@op("_fft_r2c")
+def _real_to_complex(x: Traced, axes: Sequence[int], mode: int, is_one_sided: bool) -> Traced:
+    if not is_one_sided:
+        return _complex_to_complex(x.to(dtypes.c128 if x.dtype is dtypes.f64 else dtypes.c64), axes, mode, True)
+    spectrum = _complex_to_complex(_along(x, axes[-1], "RFFT"), axes[:-1], 0, True)
+    return _normalised(spectrum, pick(x.shape, axes), mode, False)
+
+
+@op("_fft_c2r")
+def _complex_to_real(x: Traced, axes: Sequence[int], mode: int, length: Size) -> Traced:
+    half = _complex_to_complex(x, axes[:-1], 2, False).slice(axes[-1], 0, length // 2 + 1)
+    signal = _along(half, axes[-1], "IRFFT", length)
+    return _normalised(signal, pick(signal.shape, axes), mode, True)
+
+
+op("prims::fft_c2c")(lambda x, dim, forward: _complex_to_complex(x, dim, 0, forward))
+op("prims::fft_r2c")(lambda x, dim, onesided: _real_to_complex(x, dim, 0, onesided))
+op("prims::fft_c2r")(lambda x, dim, last_dim_size: _complex_to_real(x, dim, 0, last_dim_size))

@@ -1,0 +1,138 @@
+"""The values of small tensors that follow from constants and sizes alone, as the shape for a reshape often does.
+
+It works on primitives, so it serves every foreign op. An array of objects holds symbolic sizes.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tensorglass.importers.assumptions import Assumptions
+from tensorglass.interpreter.graphs import Interpreter
+from tensorglass.ir import sizes
+from tensorglass.ir.dtypes import Array, Kind
+from tensorglass.ir.errors import Error
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nodes import Node, post_order
+from tensorglass.ir.sizes import Size
+from tensorglass.ir.specialisation import symbols_in
+from tensorglass.ir.types import tensors_in
+from tensorglass.ir.weights import StoredArray
+from tensorglass.primitives.context import OpContext
+from tensorglass.primitives.structure import is_elided
+
+_MOST_ELEMENTS = 1 << 16
+_NEVER_KNOWN = ("parameter", "while", "conditional", "call", "omitted")
+_PASSES_ON = ("tuple", "get-tuple-element", "copy", "require")
+_MOVES = (*_PASSES_ON, "reshape", "broadcast", "transpose", "slice", "reverse", "concatenate", "pad", "gather")
+
+
+class Known:
+    def __init__(self, assumptions: Assumptions, earlier: "Known | None" = None) -> None:
+        self._assume, self._interpreter = assumptions, Interpreter(Module("", {}, ""))
+        self.told: dict[Node, Array] = dict(earlier.told) if earlier else {}
+        """What a call has shown of values that depend on data."""
+        self._static: dict[Node, bool] = dict(earlier._static) if earlier else {}
+        self._values: dict[Node, Any] = dict(earlier._values) if earlier else {}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets all that is learnt from now on."""
+        marks = [(table, len(table)) for table in (self.told, self._static, self._values)]
+
+        def forget() -> None:
+            for table, length in marks:
+                while len(table) > length:
+                    table.popitem()
+
+        return forget
+
+    def is_static(self, node: Node) -> bool:
+        """Whether it is the same for all inputs of the same sizes."""
+        for new in post_order([node], self._static):
+            self._static[new] = new.op not in _NEVER_KNOWN and all(self._static[x] for x in new.operands)
+        return self._static[node]
+
+    def value(self, node: Node) -> Array | None:
+        if node in self.told:
+            return self.told[node]
+        for new in post_order([node], self._values) if self.is_static(node) else ():
+            operands = [self._values[operand] for operand in new.operands]
+            self._values[new] = None if any(x is None for x in operands) else self._evaluate(new, operands)
+        value = self._values.get(node)
+        return np.asarray(value) if isinstance(value, StoredArray) else value
+
+    def _evaluate(self, node: Node, operands: Sequence[Any]) -> Any:
+        if node.op == "constant":  # a weight stays in its file, unless something small is computed from it
+            return None if is_elided(node.attributes["value"]) else node.attributes["value"]
+        if node.op == "size":
+            return settled(np.array(node.attributes["value"], object), node)
+        is_large = any(sizes.estimate(tensor.size) > _MOST_ELEMENTS for tensor in tensors_in(node.type))
+        if is_large or symbols_in(node.type, node.attributes) or (node.op == "require" and not operands[1]):
+            return None
+        operands = [np.asarray(x) if isinstance(x, StoredArray) else x for x in operands]
+        is_symbolic = [isinstance(x, np.ndarray) and x.dtype == object for x in operands]
+        if node.op in _PASSES_ON or not any(is_symbolic):
+            return self._interpreter.evaluate(node, *operands)
+        if node.op == "gather":
+            return None if is_symbolic[1] else settled(self._interpreter.evaluate(node, *operands), node)
+        operands = [x.astype(object) for x in operands]
+        if node.op in _MOVES:
+            return settled(self._interpreter.evaluate(node, *operands), node)
+        return self._on_sizes(node, operands) if node.dtype.kind in Kind.BITS else None
+
+    def _on_sizes(self, node: Node, operands: Sequence[Array]) -> Array | None:
+        if node.op == "reduce":
+            ctx = OpContext(node)
+            if not (combine := self._function(ctx["to_apply"].result)):
+                return None
+            ufunc, values = np.frompyfunc(combine, 2, 1), operands[0]
+            total = reduce(lambda x, axis: ufunc.reduce(x, axis, keepdims=True), ctx["dimensions"], values)
+            return settled(np.asarray(ufunc(total, operands[1]), object).reshape(node.shape), node)
+        if not (function := self._function(node)):
+            return None
+        return settled(np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), object), node)
+
+    def _function(self, node: Node) -> Callable[..., Any] | None:
+        assume = self._assume
+        if node.op == "compare":
+            relations: dict[str, Callable[[Size, Size], bool]] = {
+                "EQ": assume.equal,
+                "NE": lambda a, b: not assume.equal(a, b),
+                "LE": assume.at_most,
+                "LT": lambda a, b: not assume.at_most(b, a),
+                "GE": lambda a, b: assume.at_most(b, a),
+                "GT": lambda a, b: not assume.at_most(a, b),
+            }
+            return relations[node.attributes["direction"]]
+        if node.op == "convert" and node.dtype.kind is Kind.PRED:
+            return lambda x: not assume.equal(x, 0)
+        functions: dict[str, Callable[..., Any]] = {
+            "add": operator.add,
+            "subtract": operator.sub,
+            "multiply": operator.mul,
+            "negate": operator.neg,
+            "abs": lambda x: assume.maximum(x, -x),
+            "maximum": assume.maximum,
+            "minimum": assume.minimum,
+            "clamp": lambda low, x, high: assume.minimum(assume.maximum(x, low), high),
+            "divide": self._quotient,
+            "remainder": lambda a, b: a - b * self._quotient(a, b),
+            "select": lambda condition, a, b: a if condition else b,
+            "convert": lambda x: x,
+        }
+        return functions.get(node.op) if node.dtype.bits >= 32 and node.dtype.kind is Kind.SIGNED else None
+
+    def _quotient(self, a: Size, b: Size) -> Size:
+        """Rounded towards zero."""
+        if self._assume.equal(b, 0):
+            raise Error("a size is divided by zero")
+        first, second = (1 if self._assume.at_most(0, x) else -1 for x in (a, b))
+        return first * second * ((first * a) // (second * b))
+
+
+def settled(values: Array, node: Node) -> Array:
+    """In the dtype of the node, if no symbol is left in it."""
+    return values if any(isinstance(x, sizes.Polynomial) for x in values.flat) else values.astype(node.dtype.numpy)

@@ -1,0 +1,109 @@
+"""The normalisations. The standard's bodies take a variance as E[x²] - E[x]², which cancels."""
+
+from collections.abc import Sequence
+
+from tensorglass.importers import normalisation
+from tensorglass.importers.elementary import power, wide_float
+from tensorglass.importers.indexing import need_shape
+from tensorglass.importers.onnx.casts import numeric
+from tensorglass.importers.onnx.registry import op
+from tensorglass.importers.traced import Traced, select
+from tensorglass.ir import dtypes, sizes
+from tensorglass.ir.errors import Error
+from tensorglass.tracing.reductions import combiner
+
+
+def _stashed(x: Traced, stash_type: int) -> Traced:
+    """The precision that a model asks for is taken as the least."""
+    wide = wide_float(x)
+    return wide.to(dtypes.f64) if numeric(stash_type) is dtypes.f64 else wide
+
+
+@op("LayerNormalization")
+def _layer(
+    x: Traced, scale: Traced, bias: Traced | None = None, *, axis: int, epsilon: float, stash_type: int
+) -> list[Traced]:
+    axes = range(x.axis(axis), x.rank)
+    result, *statistics = normalisation.layer_norm(_stashed(x, stash_type), axes, scale, bias, epsilon)
+    return [result.to(x.dtype), *(statistic.to(numeric(stash_type)) for statistic in statistics)]
+
+
+@op("RMSNormalization")
+def _root_mean_square(x: Traced, scale: Traced, *, axis: int, epsilon: float, stash_type: int) -> Traced:
+    return normalisation.rms_norm(_stashed(x, stash_type), range(x.axis(axis), x.rank), scale, epsilon).to(scale.dtype)
+
+
+@op("GroupNormalization")
+def _group(
+    x: Traced, scale: Traced, bias: Traced, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
+) -> Traced:
+    if version < 21 and num_groups > 0:  # where the scale and the bias were for each group
+        shape = num_groups, x.shape[x.axis(1)] // num_groups
+        scale, bias = (values.reshape([num_groups, 1]).stretch(shape) for values in (scale, bias))
+    return normalisation.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon).result.to(x.dtype)
+
+
+@op("InstanceNormalization", since=6)
+def _instance(x: Traced, scale: Traced, bias: Traced, *, epsilon: float) -> Traced:
+    scale, bias = (normalisation.for_channels(values, x) for values in (scale, bias))
+    return normalisation.layer_norm(x, range(2, x.rank), scale, bias, epsilon).result
+
+
+@op("BatchNormalization", since=7)
+def _batch(
+    x: Traced,
+    scale: Traced,
+    bias: Traced,
+    *running: Traced,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+    spatial: int = 1,
+    version: int,
+    outputs: int,
+) -> list[Traced]:
+    batch = x.unsqueeze(1) if x.rank == 1 else x
+    if not spatial and x.rank > 2:  # each element of a sample has statistics of its own, as if it were a channel
+        features = sizes.product(x.shape[1:])
+        batch = x.reshape([x.shape[0], features])
+        statistics = [
+            need_shape(each, x.shape[1:], "without spatial, each statistic") for each in (scale, bias, *running)
+        ]
+        scale, bias, *moments = (each.reshape([features]) for each in statistics)
+    else:
+        moments = list(running)
+    is_training = training_mode if version >= 14 else outputs > 1
+    mean, variance = normalisation.batch_moments(batch) if is_training else moments
+    results = [normalisation.batch_norm(batch, mean, variance, scale, bias, epsilon).reshape(x.shape)]
+    for old, new in zip(running, (mean, variance), strict=True) if is_training else ():
+        updated = old.to(new.dtype).reshape(new.shape) * momentum + new * (1 - momentum)
+        results.append(updated.reshape(old.shape).to(old.dtype))
+    return results
+
+
+@op("MeanVarianceNormalization")
+def _mean_variance(x: Traced, *, axes: Sequence[int], epsilon: float = 1e-9) -> Traced:
+    mean, variance = normalisation.moments(x, axes or None)
+    return ((x.widened() - mean) / (variance.apply("sqrt") + epsilon)).to(x.dtype)
+
+
+@op("LpNormalization")
+def _unit_length(x: Traced, *, axis: int, p: int) -> Traced:
+    if p not in (1, 2):
+        raise Error(f"p must be 1 or 2, not {p}")
+    wide = wide_float(x)
+    length = abs(wide).sum([axis], keep=True) if p == 1 else (wide * wide).sum([axis], keep=True).apply("sqrt")
+    return select(length.equals(0), 0, wide / length).to(x.dtype)
+
+
+@op("LRN")
+def _local_response(x: Traced, *, alpha: float, beta: float, bias: float, size: int) -> Traced:
+    if size < 1:
+        raise Error("its size must be positive")
+    wide = wide_float(x)
+    lengths = tuple(size if axis == x.axis(1) else 1 for axis in range(x.rank))
+    window = {"size": lengths, "pad": tuple(((length - 1) // 2, length // 2) for length in lengths)}
+    squares = (wide * wide).primitive(
+        "reduce-window", wide.like(0), window=window, to_apply=combiner("add", wide.dtype)
+    )
+    return (wide / power(squares * (alpha / size) + bias, beta)).to(x.dtype)

@@ -1,0 +1,71 @@
+"""Pooling, over windows and over whole images."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorglass.importers import indexing, windows
+from tensorglass.importers.onnx.convolution import EXPLICIT, window_of
+from tensorglass.importers.onnx.registry import op, rounding_once
+from tensorglass.importers.onnx.shapes import shape_in
+from tensorglass.importers.traced import Traced
+from tensorglass.importers.windows import Window, spatial
+from tensorglass.ir import sizes
+from tensorglass.ir.errors import Error
+
+
+def _window(
+    x: Traced, ceil_mode: int = 0, pads: Sequence[int] = (), auto_pad: str = "NOTSET", **sliding: Any
+) -> Window:
+    """The standard forbids `pads` beside `auto_pad`, but old files have both. ONNX Runtime then ignores `pads`."""
+    window = window_of(spatial(x), pads=pads if auto_pad in EXPLICIT else (), auto_pad=auto_pad, **sliding)
+    return window.rounding_up() if ceil_mode else window
+
+
+@op("MaxPool")
+def _max_pool(x: Traced, *, storage_order: int = 0, outputs: int, **sliding: Any) -> Traced | Sequence[Traced]:
+    window = _window(x, **sliding)
+    if outputs == 1:
+        return windows.pool(x, "maximum", window)
+    order = [0, 1, *reversed(range(2, x.rank))] if storage_order else range(x.rank)
+    labels = x.context.iota([x.size]).reshape(x.shape[axis] for axis in order).transpose(order)
+    return windows.labelled_max_pool(x, labels, window)
+
+
+@op("AveragePool")
+def _average_pool(x: Traced, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Traced:
+    # The standard's test data counts what a last window overhangs as padding. PyTorch and ONNX Runtime do not.
+    return windows.average_pool(x, _window(x, **sliding), bool(ceil_mode), bool(count_include_pad))
+
+
+def _norm(x: Traced, p: int, total: Callable[[Traced], Traced]) -> Traced:
+    if p <= 0:
+        raise Error("p must be positive")
+    if p == 2:
+        return total(x * x).apply("sqrt")
+    return total(abs(x)) if p == 1 else total(abs(x).apply("power", p)).apply("power", 1 / p)
+
+
+@op("LpPool", since=2)
+@rounding_once
+def _lp_pool(x: Traced, *, p: int, **sliding: Any) -> Traced:
+    return _norm(x, p, lambda powers: windows.pool(powers, "add", _window(x, **sliding)))
+
+
+def _image_axes(x: Traced) -> range:
+    return range(2, 2 + len(spatial(x)))
+
+
+op("GlobalAveragePool")(lambda x: x.mean(_image_axes(x), keep=True))
+op("GlobalMaxPool")(lambda x: x.reduce("maximum", _image_axes(x), keep=True))
+op("GlobalLpPool", since=2)(rounding_once(lambda x, p: _norm(x, p, lambda y: y.sum(_image_axes(x), keep=True))))
+
+
+@op("MaxUnpool")
+def _max_unpool(x: Traced, indices: Traced, output_shape: Traced | None = None, **sliding: Any) -> Traced:
+    shape = *x.shape[:2], *_window(x, **sliding).covered(spatial(x))
+    shape = shape if output_shape is None else shape_in(output_shape, x.context)
+    if len(shape) != x.rank or not all(indexing.fits(x.context, 0, extent) for extent in shape):
+        raise Error(f"the result cannot have the shape {list(shape)}")
+    zeros = x.context.full([sizes.product(shape)], 0, x.dtype)
+    targets = indexing.positions(indexing.need_shape(indices, x.shape, "the indices"), zeros.size, from_end=False)
+    return indexing.scatter(zeros, [0], [targets], x).reshape(shape)

@@ -1,0 +1,22 @@
+"""Matrix products and determinants."""
+
+from tensorglass.importers import algebra
+from tensorglass.importers.elementary import scaled
+from tensorglass.importers.onnx.registry import op, rounding_once
+from tensorglass.importers.traced import Traced
+from tensorglass.ir.errors import Error
+
+op("MatMul")(algebra.matmul)
+op("Einsum")(lambda *operands, equation: algebra.einsum(equation, operands))
+op("Det")(algebra.determinant)
+
+
+@op("Gemm", since=7)
+@rounding_once
+def _gemm(a: Traced, b: Traced, c: Traced | None = None, *, alpha: float, beta: float, **transposed: int) -> Traced:
+    if not a.rank or b.rank != 2:
+        raise Error("it needs matrices")
+    left = max(a.rank - 2, 0) if transposed["transA"] else a.rank - 1
+    right = 1 if transposed["transB"] else 0
+    product = scaled(a.primitive("dot", b, lhs_contracting_dims=(left,), rhs_contracting_dims=(right,)), alpha)
+    return product if c is None or not beta else product + scaled(c, beta).stretch(product.shape)

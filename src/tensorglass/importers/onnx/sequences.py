@@ -1,0 +1,89 @@
+"""Sequences, which are tuples: their length is settled when the program is compiled."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from tensorglass.importers import indexing
+from tensorglass.importers.context import Context
+from tensorglass.importers.onnx.registry import is_given, op
+from tensorglass.importers.onnx.shapes import shape_in
+from tensorglass.importers.traced import Traced, concatenate, stack
+from tensorglass.ir import sizes
+from tensorglass.ir.errors import Error
+from tensorglass.ir.sizes import Size
+
+Items = tuple[Traced, ...]
+
+op("SequenceEmpty")(lambda dtype=None: ())
+op("SequenceLength")(lambda items, context: context.number(len(items)))
+
+
+@op("SequenceConstruct")
+def _construct(*items: Traced) -> Items:
+    if len({item.dtype for item in items}) > 1:
+        raise Error("the tensors of a sequence must have one dtype")
+    return items
+
+
+def _place(items: Items, position: Traced | None, last: int) -> int:
+    """Counted from the front. It is at most `last`, which is also the default."""
+    (place,) = (last,) if position is None else position.reshape(()).integers()
+    if not -len(items) <= place <= last or last < 0:
+        raise Error(f"the position {place} is out of range for a sequence of length {len(items)}")
+    return place + len(items) if place < 0 else place
+
+
+@op("SequenceAt")
+def _at(items: Items, position: Traced) -> Traced:
+    if position.known() is None and len({item.node.type for item in items}) == 1:  # one program serves all positions
+        return indexing.take(stack(items, 0), position.reshape(()), 0)
+    return items[_place(items, position, len(items) - 1)]
+
+
+@op("SequenceInsert")
+def _insert(items: Items, item: Traced, position: Traced | None = None) -> Items:
+    place = _place(items, position, len(items))
+    return _construct(*items[:place], item, *items[place:])
+
+
+@op("SequenceErase")
+def _erase(items: Items, position: Traced | None = None) -> Items:
+    place = _place(items, position, len(items) - 1)
+    return items[:place] + items[place + 1 :]
+
+
+@op("ConcatFromSequence")
+def _concatenate(items: Items, *, axis: int, new_axis: int) -> Traced:
+    if not items:
+        raise Error("the sequence is empty")
+    return stack(items, axis) if new_axis else concatenate(items, axis)
+
+
+@op("SplitToSequence")
+def _split(x: Traced, split: Traced | None = None, *, axis: int, keepdims: int) -> Items:
+    split = split if is_given(split) else None
+    ends = list(accumulate(_lengths(x.context, x.shape[axis := x.axis(axis)], split)))
+    parts = tuple(x.slice(axis, start, end) for start, end in zip([0, *ends], ends, strict=False))
+    return parts if keepdims or split is not None else tuple(part.squeeze(axis) for part in parts)
+
+
+def _lengths(context: Context, extent: Size, split: Traced | None) -> Sequence[Size]:
+    if split is not None and split.rank:
+        if not context.assume.equal(sizes.total(lengths := shape_in(split, context)), extent, guess=True):
+            raise Error(f"the parts {list(lengths)} do not add up to {extent}")
+        return lengths
+    (each,) = (1,) if split is None else split.integers()
+    if each < 1:
+        raise Error("the length of a part must be positive")
+    count = context.assume.exact(sizes.ceiling_divide(extent, each))
+    return [*[each] * (count - 1), extent - each * (count - 1)] if count else []
+
+
+@op("SequenceMap")
+def _map(items: Items, *others: Items | Traced, body: Callable[..., Sequence[Any]], outputs: int) -> list[Items]:
+    columns = [other if isinstance(other, tuple) else (other,) * len(items) for other in others]
+    if any(len(column) != len(items) for column in columns):
+        raise Error("the sequences differ in length")
+    rows = [body(*row) for row in zip(items, *columns, strict=True)]
+    return list(zip(*rows, strict=True)) if rows else [()] * outputs

@@ -1,0 +1,126 @@
+"""The ops with which a model reads shapes, computes with them and applies them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorglass.importers import indexing
+from tensorglass.importers.context import Context
+from tensorglass.importers.onnx.registry import integers_of, is_given, op, sizes_of
+from tensorglass.importers.traced import Traced, concatenate
+from tensorglass.ir import dtypes, sizes
+from tensorglass.ir.dtypes import Array, Kind
+from tensorglass.ir.errors import Error
+from tensorglass.ir.sizes import Shape, Size
+
+Integers = Traced | Sequence[int]
+
+
+def shape_in(value: Integers, context: Context) -> Shape:
+    shape = sizes_of(value)
+    if not all(context.assume.at_most(0, extent) for extent in shape):
+        raise Error(f"{list(shape)} has a negative size")
+    return shape
+
+
+op("Identity")(lambda x: x)
+op("Size")(lambda x: x.context.number(x.size))
+op("Shape")(lambda x, start=0, end=None: x.context.vector(x.shape[start:end]))
+op("Transpose")(lambda x, perm=None: x.surface("transpose", axes=perm))
+op("Unsqueeze")(lambda x, axes: x.unsqueeze(*integers_of(axes)))
+op("Gather")(lambda x, indices, axis: indexing.take(x, indices, axis))
+
+
+@op("Reshape", since=5)
+def _reshape(x: Traced, shape: Traced, *, allowzero: int = 0) -> Traced:
+    assume, extents = x.context.assume, list(shape.sizes())
+    for axis, extent in enumerate(extents[: x.rank]):
+        if not allowzero and extent != x.shape[axis] and assume.equal(extent, 0):
+            extents[axis] = x.shape[axis]
+    negative = [axis for axis, extent in enumerate(extents) if not assume.at_most(0, extent)]
+    if negative[1:] or not all(assume.equal(extents[axis], -1, guess=True) for axis in negative):
+        raise Error(f"{extents} is not a shape")
+    for axis in negative:
+        rest = sizes.product(extents[:axis] + extents[axis + 1 :])
+        if rest == 0 or sizes.at_most(1, x.size % rest):
+            raise Error(f"its elements do not fill the shape {extents}")
+        extents[axis] = x.size // rest
+    return x.reshape(extents)
+
+
+@op("Flatten")
+def _flatten(x: Traced, *, axis: int) -> Traced:
+    axis = axis if axis == x.rank else x.axis(axis)
+    return x.reshape([sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])])
+
+
+@op("Squeeze")
+def _squeeze(x: Traced, axes: Integers | None = None) -> Traced:
+    if not is_given(axes):
+        return x.reshape(extent for extent in x.shape if not x.context.assume.equal(extent, 1))
+    return x.squeeze(*integers_of(axes))
+
+
+@op("Expand")
+def _expand(x: Traced, shape: Traced) -> Traced:
+    return x.stretch(x.context.assume.common_shape(x.shape, shape_in(shape, x.context)))
+
+
+@op("ConstantOfShape")
+def _constant_of_shape(shape: Traced, *, value: Array | None = None, context: Context) -> Traced:
+    if value is not None and value.size != 1:
+        raise Error("its value must have one element")
+    return context.constant(np.float32(0) if value is None else value.reshape(())).stretch(shape_in(shape, context))
+
+
+@op("Concat", since=4)
+def _concat(*parts: Traced, axis: int) -> Traced:
+    return concatenate(parts, axis)
+
+
+@op("Slice")
+def _slice(
+    x: Traced, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Traced | None = None
+) -> Traced:
+    first, last = sizes_of(starts), sizes_of(ends)
+    chosen = x.axes(range(len(first)) if axes is None else integers_of(axes))
+    strides = (1,) * len(first) if steps is None else steps.integers()
+    if not len(first) == len(last) == len(chosen) == len(strides):
+        raise Error("starts, ends, axes and steps must be equally long")
+    for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
+        # Unlike Python, it goes backwards from the first element if it is told to start before that.
+        start = x.context.assume.maximum(start, -x.shape[axis]) if step < 0 else start
+        x = indexing.ranged(x, axis, start, end, step)
+    return x
+
+
+@op("Split", since=2)
+def _split(x: Traced, split: Integers | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> list[Traced]:
+    assume, extent, count = x.context.assume, x.shape[axis := x.axis(axis)], max(num_outputs or outputs, 1)
+    if not is_given(split):
+        each = extent // count if assume.equal(extent % count, 0, guess=True) else sizes.ceiling_divide(extent, count)
+        ends = [assume.minimum(each * number, extent) for number in range(1, count)] + [extent]
+    else:
+        lengths = shape_in(split, x.context)
+        ends = [sizes.total(lengths[: number + 1]) for number in range(len(lengths))]
+        if not (ends and assume.equal(ends[-1], extent, guess=True)):
+            raise Error(f"the parts {list(lengths)} do not add up to {extent}")
+    return [x.slice(axis, start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+@op("Range")
+def _range(start: Traced, limit: Traced, delta: Traced, *, stash_type: int = 1, context: Context) -> Traced:
+    first, last, step = (x.reshape(()).widened() for x in (start, limit, delta))
+    count = _length(first, last, step)
+    return (first + context.iota([count], dtype=first.dtype) * step).to(start.dtype)
+
+
+def _length(first: Traced, last: Traced, step: Traced) -> Size:
+    assume = first.context.assume
+    if first.dtype.kind not in Kind.INTEGER:
+        return ((last - first) / step).apply("ceil").to(dtypes.s64).maximum(0).sizes()[0]
+    (distance,), (stride,) = (last.to(dtypes.s64) - first.to(dtypes.s64)).sizes(), step.sizes()
+    if assume.equal(stride, 0):
+        raise Error("a step cannot be 0")
+    sign = 1 if assume.at_most(0, stride) else -1
+    return sizes.ceiling_divide(assume.maximum(sign * distance, 0), sign * stride)

@@ -1,0 +1,90 @@
+"""Fourier transforms and mel filters. A last axis holds a real part and, if it has size 2, an imaginary one."""
+
+from tensorglass.importers import indexing
+from tensorglass.importers.context import Context
+from tensorglass.importers.elementary import wide_float
+from tensorglass.importers.onnx.casts import numeric
+from tensorglass.importers.onnx.registry import op
+from tensorglass.importers.traced import Traced, select, stack
+from tensorglass.ir import dtypes
+from tensorglass.ir.errors import Error
+from tensorglass.ir.sizes import Size
+
+
+def _length(scalar: Traced | None, default: Size, context: Context) -> Size:
+    (length,) = (default,) if scalar is None else scalar.reshape(()).sizes()
+    if not context.assume.at_most(1, length):
+        raise Error(f"a length or a step must be positive, not {length}")
+    return length
+
+
+def _numbers(x: Traced) -> Traced:
+    """Real or complex, without the last axis."""
+    if x.rank < 2 or (count := x.context.assume.exact(x.shape[-1])) not in (1, 2):
+        raise Error("it needs a signal, and a last axis of size 1 or 2")
+    real, *imaginary = (indexing.at(wide_float(x), -1, part) for part in range(count))
+    return real.apply("complex", *imaginary) if imaginary else real
+
+
+def _parts(z: Traced) -> Traced:
+    return z.unsqueeze(-1) if z.dtype.is_float else stack([z.apply("real"), z.apply("imag")], -1)
+
+
+def _transform(z: Traced, length: Size, onesided: int, inverse: int = 0) -> Traced:
+    """Along the last axis, which is cut or padded to fit."""
+    length, kind = z.context.assume.exact(length), "I" * bool(inverse) + "R" * bool(onesided) + "FFT"
+    if kind == "RFFT" and not z.dtype.is_float:
+        raise Error("only a real signal has a one-sided spectrum")
+    z = z.to(dtypes.complex_of(z.dtype)) if z.dtype.is_float and kind != "RFFT" else z
+    needed = length // 2 + 1 if kind == "IRFFT" else length
+    if z.shape[-1] != needed:
+        z = z.pad([*[(0, 0)] * (z.rank - 1), (0, needed - z.shape[-1])])
+    return z.primitive("fft", fft_type=kind, fft_length=(length,))
+
+
+@op("DFT")
+def _discrete(
+    x: Traced, dft_length: Traced | None = None, axis: Traced | int | None = None, *, inverse: int, onesided: int
+) -> Traced:
+    axis = x.axis(-2 if axis is None else axis if isinstance(axis, int) else axis.reshape(()).integers()[0])
+    if axis == x.rank - 1:
+        raise Error("the last axis holds the parts of each number, so it cannot be transformed")
+    length = _length(dft_length, 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis], x.context)
+    return _parts(_transform(_numbers(x).move(axis, -1), length, onesided, inverse).move(-1, axis)).to(x.dtype)
+
+
+@op("STFT")
+def _short_time(
+    x: Traced, frame_step: Traced, window: Traced | None = None, frame_length: Traced | None = None, *, onesided: int
+) -> Traced:
+    x = x.unsqueeze(-1) if x.rank == 2 else x  # as PyTorch exports a real signal
+    if x.rank != 3:
+        raise Error("the signal needs three axes")
+    context, step = x.context, _length(frame_step, 1, x.context)
+    length = context.assume.exact(_length(frame_length, x.shape[1] if window is None else window.size, context))
+    if not context.assume.at_most(length, x.shape[1]):
+        raise Error(f"the signal is shorter than a frame of {length}")
+    shape = (x.shape[1] - length) // step + 1, length
+    # In f32, a faint bin may cancel to exactly 0, whose phase models then compute as NaN.
+    frames = indexing.gather(
+        wide_float(x).to(dtypes.f64), [1], [context.iota(shape, 0) * step + context.iota(shape, 1)], 1
+    )
+    if window is not None:
+        frames *= indexing.need_shape(window, [length], "the window").to(dtypes.f64).unsqueeze(1)
+    return _parts(_transform(_numbers(frames), length, onesided)).to(x.dtype)
+
+
+@op("MelWeightMatrix")
+def _mel_weights(
+    bands: Traced, dft_length: Traced, rate: Traced, *edges: Traced, output_datatype: int, context: Context
+) -> Traced:
+    count, length = _length(bands, 1, context), _length(dft_length, 1, context)
+    # The mel scale is proportional to log(1 + hertz / 700), and its factor cancels.
+    lowest, highest = ((edge.reshape(()).to(dtypes.f64) / 700).apply("log-plus-one") for edge in edges)
+    pitches = lowest + context.iota([count + 2], 0, dtypes.f64) * ((highest - lowest) / (count + 2))
+    hertz = pitches.apply("exponential-minus-one") * 700
+    corners = (hertz * (length + 1) / rate.reshape(()).to(dtypes.f64)).apply("floor")
+    left, peak, right = (corners.slice(0, start, start + count) for start in range(3))
+    bins = context.iota([length // 2 + 1, count], 0, dtypes.f64)
+    slopes = select(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return select(bins.equals(peak), 1, slopes.maximum(0)).to(numeric(output_datatype))

@@ -1,0 +1,24 @@
+"""Ops whose function body is sound, except that in bf16 or a narrower float each step would round."""
+
+from functools import partial
+from typing import Any
+
+from onnx import defs
+
+from tensorglass.importers.elementary import wide_float
+from tensorglass.importers.onnx.bodies import expand_body
+from tensorglass.importers.onnx.registry import op, rounding_once
+from tensorglass.importers.traced import Traced
+
+_ACTIVATIONS = ("Gelu", "GeGLU", "Swish", "SwiGLU", "HardSigmoid", "HardSwish", "Softsign", "ThresholdedRelu")
+_OTHERS = ("Attention", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding")
+
+
+def _by_body(name: str, first: Traced, *others: Traced | None, version: int, outputs: int, **attributes: Any) -> Any:
+    schema = defs.get_schema(name, version)
+    results = expand_body(first.context, schema, [wide_float(first), *others], attributes, outputs)
+    return results[0] if schema.max_output == 1 else results
+
+
+for _name in _ACTIVATIONS + _OTHERS:
+    op(_name)(rounding_once(partial(_by_body, _name)))

@@ -1,0 +1,132 @@
+"""Expanding the nodes of a function in order. Types and small values come out as it goes: each needs the other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorglass.importers.assumptions import Undecided
+from tensorglass.importers.context import OMITTED, Context
+from tensorglass.importers.dialects import expansion_of
+from tensorglass.ir.dtypes import Kind
+from tensorglass.ir.errors import Error, counted, refuse_all
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nodes import Function, Node, parameter, post_order
+from tensorglass.ir.types import UNKNOWN, TensorType, is_plain, without_layouts
+from tensorglass.primitives import OPS
+from tensorglass.primitives.context import OpContext
+from tensorglass.tracing import SURFACE, graph, surface
+
+DEFINITION = "definition"
+"""The attribute of an op that the model itself defines, by a function."""
+
+
+class Untyped(Undecided):
+    """Nothing tells the type of a node, since it follows an op that we do not know."""
+
+
+def call(context: Context, function: Function, arguments: Sequence[Any], is_hidden: bool = False) -> Any:
+    """The result of a function of foreign ops. A hidden one is the inside of an op, and no part of the module."""
+    if len(arguments) != len(function.parameters):
+        takes = counted(len(function.parameters), "argument")
+        raise Error(f"@{function.name} takes {takes}, but is given {len(arguments)}")
+    values = dict(zip(function.parameters, map(context.unwrap, arguments), strict=True))
+    if context.types is not None:
+        context.types.update((node, value.type) for node, value in values.items())
+    outer, context.is_hidden = context.is_hidden, context.is_hidden or is_hidden
+    try:
+        for node in needed(function, context):
+            step(context, node, values)
+    finally:
+        context.is_hidden = outer
+    if function.result not in values:
+        raise Untyped(f"the type of the result of @{function.name} is not known", function.location)
+    return context.wrap(values[function.result])
+
+
+def needed(function: Function, context: Context) -> list[Node]:
+    """Even a node that nothing uses gets a type."""
+    live, is_typing = set(post_order([function.result])), context.types is not None and not context.is_hidden
+    return [x for x in function.nodes if x.op != "parameter" and (x in live or is_typing)]
+
+
+def step(context: Context, node: Node, values: dict[Node, Node]) -> None:
+    """Add the value of a node to `values`. When only types are wanted, one that cannot be told is left out."""
+    try:
+        if not all(operand in values for operand in node.operands):
+            raise Untyped(f"the type of an operand of {node.op} is not known")
+        made = _expand(context, node, [values[operand] for operand in node.operands])
+    except Undecided as error:
+        if context.types is None or context.is_hidden:
+            raise Undecided(error.message, error.location or node.location) from None
+        if not is_plain(node.type):
+            return
+        made = parameter(-1, node.type)
+    except Error as error:
+        raise error.at(node.location) from None
+    if not context.is_hidden:
+        context.claim(made, node)
+        if context.types is not None:
+            context.types[node] = made.type
+    values[node] = made
+
+
+def is_taken_at_its_word(made: Node) -> bool:
+    """Whether it stands for a node of which only the declared type is known."""
+    return made.op == "parameter" and made.attributes["number"] == -1
+
+
+def _expand(context: Context, node: Node, operands: list[Node]) -> Node:
+    if node.op == "omitted":
+        return OMITTED
+    if node.op in SURFACE:
+        return surface.expand(node.op, operands, node.attributes)
+    if node.op == "get-tuple-element" and operands[0].op == "tuple":
+        _primitive(context, node, operands)
+        return operands[0].operands[int(node.attributes["index"])]
+    callee = node.attributes.get("to_apply" if node.op == "call" else DEFINITION)
+    if node.op in OPS and not callee:
+        return _primitive(context, node, operands)
+    values = [context.wrap(operand) for operand in operands]
+    if callee:
+        result = call(context, function_of(context, callee), values)
+        if DEFINITION in node.attributes and isinstance(result, tuple):  # a node need not take all its outputs
+            result = result[: node.attributes["outputs"]] if "outputs" in node.attributes else result[0]
+        return context.unwrap(result)
+    if not (expansion := expansion_of(node, context.module)):
+        raise Untyped(f"cannot run the op {node.op}")
+    try:
+        return context.unwrap(expansion(context, node, values))
+    except Error as error:
+        if error.location or isinstance(error, Undecided):
+            raise
+        types = " and ".join(str(operand.type) for operand in operands if operand is not OMITTED) or "nothing"
+        raise Error(f"{node.op} cannot take {types}: {error.message}", None, error.notes) from None
+
+
+def function_of(context: Context, reference: Any) -> Function:
+    function = getattr(reference, "function", None) or context.module.functions.get(getattr(reference, "name", ""))
+    if function is None:
+        raise Error(f"@{getattr(reference, 'name', reference)} is not a function of the module")
+    return function
+
+
+def _primitive(context: Context, node: Node, operands: list[Node]) -> Node:
+    ctx = OpContext(replace(node, operands=tuple(operands)), context.module)
+    ctx.verify_use()
+    attributes = {name: value for name, value in node.attributes.items() if name in ctx.op.attributes}
+    type = node.type if node.type is UNKNOWN else without_layouts(node.type)
+    return graph.apply(node.op, *operands, type=type, module=context.module, **attributes)
+
+
+def refuse_unknown(module: Module) -> None:
+    """Raise one error that lists every op that we cannot expand."""
+    first_use: dict[str, Node] = {}
+    for function in module.pruned().functions.values():
+        for node in function.nodes:
+            is_ours = node.op in OPS or node.op in SURFACE or node.op == "omitted" or DEFINITION in node.attributes
+            if not (is_ours or expansion_of(node, module)):
+                first_use.setdefault(f"the op {node.op}", node)
+    for node in module.entry.parameters:
+        if isinstance(node.type, TensorType) and node.dtype.kind is Kind.OPAQUE:
+            first_use.setdefault("an input of strings, a map or an optional", node)
+    refuse_all(first_use)

@@ -1,0 +1,1 @@
+"""Scheduling for CPUs: the autoscheduler and its cost model."""

@@ -1,0 +1,1 @@
+"""Scheduling for GPUs: the autoscheduler, cooperation between threads, and barriers."""

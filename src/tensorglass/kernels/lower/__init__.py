@@ -1,0 +1,1 @@
+"""Lowering: from a fused function and its schedule to a loop kernel."""

@@ -1,0 +1,68 @@
+"""The stage `kernels`: each fusion becomes the launch of a loop kernel. Equal fusions share one."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+
+from tensorglass.ir.attributes import Reference
+from tensorglass.ir.errors import Error
+from tensorglass.ir.loops import Kernel
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nests import Algorithm
+from tensorglass.ir.nodes import Node
+from tensorglass.kernels.lower.algorithms import algorithm_of
+from tensorglass.kernels.lower.lowering import lower
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Step
+from tensorglass.kernels.schedule.user_schedules import Schedule
+from tensorglass.passes.cse import structure_of
+from tensorglass.primitives.context import OpContext
+
+
+def make_kernels(
+    module: Module, choose: Callable[[Algorithm], KernelSchedule], given: Mapping[str, Schedule], spreads: type[Step]
+) -> tuple[Module, dict[str, KernelSchedule]]:
+    """Also returns the schedule of each kernel."""
+    kernels: dict[Hashable, Kernel] = {}
+    schedules: dict[str, KernelSchedule] = {}
+    wanted = _by_structure(given, module)
+
+    def launch(node: Node) -> Node:
+        if node.op != "fusion":
+            return node
+        if (key := _structure(node, module)) not in kernels:
+            schedule = choose(algorithm_of(node, module))
+            schedule = wanted[key].in_place_of(schedule, node.location, spreads) if key in wanted else schedule
+            kernels[key] = replace(lower(schedule), location=node.location)
+            schedules[kernels[key].name] = schedule
+        return replace(node, op="launch", attributes={"kernel": Reference(kernels[key].name)})
+
+    launching = module.map_functions(lambda function: function.rebuilt(launch))
+    named = {kernel.name: kernel for kernel in kernels.values()}
+    functions = {name: function for name, function in launching.functions.items() if name not in named}
+    return replace(module, functions=functions, kernels={**module.kernels, **named}).pruned(), schedules
+
+
+def _by_structure(given: Mapping[str, Schedule], module: Module) -> dict[Hashable, Schedule]:
+    fusions = [node for function in module.functions.values() for node in function.nodes if node.op == "fusion"]
+    callees = {fusion: module.functions[fusion.attributes["calls"].name] for fusion in fusions}
+    wanted: dict[Hashable, Schedule] = {}
+    for name, schedule in given.items():
+        chosen = [x for x in fusions if callees[x].name == name.removeprefix("@")] or [
+            x
+            for x in fusions
+            if any(y.name == name.removeprefix("%") and y.op != "parameter" for y in callees[x].nodes)
+        ]
+        if not chosen:
+            names = [callee.name for callee in callees.values()]
+            notes = [f"its kernels are {', '.join(names[:20])}{', ...' * (len(names) > 20)}"] if names else []
+            raise Error(f"there is no kernel {name}, and none computes such a node", module.entry.location, notes)
+        for fusion in chosen:
+            if wanted.setdefault(_structure(fusion, module), schedule) != schedule:
+                raise Error(f"the kernel of {name} is given two schedules; equal kernels are one", fusion.location)
+    return wanted
+
+
+def _structure(fusion: Node, module: Module) -> Hashable:
+    ctx = OpContext(fusion, module)
+    number = {node.name: position for position, node in enumerate(ctx["calls"].nodes)}
+    nests = tuple(tuple(number[name] for name in names) for names in ctx["nests"])
+    return structure_of(ctx["calls"]), nests, ctx["rows"]

@@ -1,0 +1,179 @@
+"""A user's own steps for a kernel, and putting them in the place of ours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tensorglass.ir.errors import Error, Refusal, counted
+from tensorglass.ir.locations import Location
+from tensorglass.ir.loops import Mode
+from tensorglass.ir.sizes import estimate
+from tensorglass.kernels.schedule import schedules
+from tensorglass.kernels.schedule.parser import make_step, read_sections
+from tensorglass.kernels.schedule.schedules import PLAIN_NEST, PLAIN_ROWS, KernelSchedule, Step, schedule_text
+from tensorglass.kernels.schedule.steps import Bind, Merge, Parallelize, Reorder, Split, Unroll
+
+_MOST_COPIES = 512
+_LARGEST_FACTOR = 1 << 20
+_MOST_NESTS = 1 << 16
+_ROW = "row"
+
+
+class Schedule:
+    """Steps that lead from the axes of a kernel to its loops. Each method returns a longer schedule.
+
+    A nest that is given steps starts from one serial loop for each axis. The others keep our schedule.
+    """
+
+    def __init__(self, text: str = "") -> None:
+        if not isinstance(text, str):
+            raise Error(f"a schedule is made from its text, not from {type(text).__name__}")
+        self._nests: dict[int, tuple[Step, ...]] = {}
+        self._rows: tuple[Step, ...] | None = None
+        sections = read_sections(text)
+        starts_with_rows = bool(sections[0]) and all(map(_is_for_rows, sections[0]))
+        for number, section in enumerate(sections):
+            self._current = max(0, number - starts_with_rows)
+            for item in section:
+                self._add(item)
+        self._current = 0
+
+    def _add(self, item: Step | str) -> None:
+        """A phrase adds no step, but still takes the place of our schedule."""
+        steps = (item,) if isinstance(item, Step) else ()
+        if _is_for_rows(item):
+            self._rows = (self._rows or ()) + steps
+        else:
+            self._nests = {**self._nests, self._current: self._nests.get(self._current, ()) + steps}
+
+    def _then(self, item: Step | str, current: int | None = None) -> Schedule:
+        longer = Schedule()
+        longer._nests, longer._rows = self._nests, self._rows
+        longer._current = self._current if current is None else current
+        longer._add(item)
+        return longer
+
+    def nest(self, number: int) -> Schedule:
+        """The steps that follow are for this nest of the kernel, counted from 0."""
+        if type(number) is not int or not 0 <= number < _MOST_NESTS:
+            raise Error(f"the number of a nest is a whole number from 0 to {_MOST_NESTS - 1}, not {number!r}")
+        return self._then(PLAIN_NEST, number)
+
+    def split(self, loop: str, factor: int) -> Schedule:
+        """Make of the loop `x` an outer loop `xo`, and an inner loop `xi` of `factor` iterations."""
+        return self._then(make_step("split", loop, factor))
+
+    def merge(self, outer: str, inner: str) -> Schedule:
+        """Make one loop `x_y` of the loop `x` and the loop `y` just inside it."""
+        return self._then(make_step("merge", outer, inner))
+
+    def reorder(self, *loops: str) -> Schedule:
+        """Put these loops in this order, outermost first, in the places that they have between them."""
+        return self._then(make_step("reorder", *loops))
+
+    def vectorize(self, loop: str) -> Schedule:
+        return self._then(make_step("vectorize", loop))
+
+    def unroll(self, loop: str) -> Schedule:
+        return self._then(make_step("unroll", loop))
+
+    def parallelize(self, loop: str) -> Schedule:
+        return self._then(make_step("parallelize", loop))
+
+    def bind(self, loop: str, to: str) -> Schedule:
+        """On a GPU, run a loop as its blocks or as the threads of each. `to` is "block" or "thread"."""
+        return self._then(make_step("bind", loop, to))
+
+    def stage(self, load: str, before: str) -> Schedule:
+        """Before a loop, copy what it will load of one input into a buffer, in the order of use."""
+        return self._then(make_step("stage", load.removeprefix("%") if isinstance(load, str) else load, before))
+
+    def prefetch(self, load: str, before: str) -> Schedule:
+        """While a loop runs, ask the memory for what its next run will load of one input."""
+        return self._then(make_step("prefetch", load.removeprefix("%") if isinstance(load, str) else load, before))
+
+    def accumulate(self, before: str) -> Schedule:
+        """Sum a loop into fresh totals, and add those to the outer ones when it ends."""
+        return self._then(make_step("accumulate", before))
+
+    def __str__(self) -> str:
+        return schedule_text(self._rows, [self._nests.get(x) for x in range(max(self._nests, default=-1) + 1)])
+
+    def __repr__(self) -> str:
+        return f"Schedule({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def in_place_of(self, ours: KernelSchedule, location: Location | None, spreads: type[Step]) -> KernelSchedule:
+        """Internal. `spreads` is the step by which this back end shares work out."""
+        take = partial(_take, location=location, spreads=spreads)
+        name, row, nests = ours.algorithm.name, ours.algorithm.row, list(ours.nests)
+        for number, steps in self._nests.items():
+            if number >= len(nests):
+                raise Error(f"@{name} has no nest {number}, since it has only {counted(len(nests), 'nest')}", location)
+            start = schedules.Schedule.of(nests[number].nest, row)
+            nests[number] = take(steps, start, f"nest {number} of @{name}", is_in_rows=bool(row))
+        rows = ours.rows
+        if self._rows is not None:
+            if not row:
+                step = self._rows[0] if self._rows else PLAIN_ROWS
+                raise Error(f"@{name} cannot take {step}: it does not run a row at a time", location)
+            start = schedules.Schedule.of_rows(row)
+            rows = take(self._rows, start, f"the rows of @{name}", is_in_rows=False)
+        return replace(ours, nests=tuple(nests), rows=rows, is_given=True)
+
+
+def _is_for_rows(item: Step | str) -> bool:
+    return all(name.startswith(_ROW) for name in item.loops) if isinstance(item, Step) else item == PLAIN_ROWS
+
+
+def _take(
+    steps: tuple[Step, ...],
+    schedule: schedules.Schedule,
+    what: str,
+    location: Location | None,
+    is_in_rows: bool,
+    spreads: type[Step],
+) -> schedules.Schedule:
+    for step in steps:
+        outcome = _beyond_limits(step, schedule, is_in_rows, spreads)
+        taken = schedule.then(step) if outcome is None else outcome
+        if isinstance(taken, Refusal):
+            loops = ", ".join(f"{x.axis.name} ({x.axis.extent}, {x.axis.role})" for x in schedule.loops)
+            raise Error(f"{what} cannot take {step}: {taken}", location, [f"its loops are {loops or 'none'}"])
+        schedule = taken
+    return schedule
+
+
+def _beyond_limits(step: Step, schedule: schedules.Schedule, is_in_rows: bool, spreads: type[Step]) -> Refusal | None:
+    """What our own schedules never try."""
+    if isinstance(step, Parallelize | Bind) and not isinstance(step, spreads):
+        return Refusal("this back end shares {name} out with {other}", name=step.loop, other=spreads.__name__.lower())
+    is_outermost = isinstance(step, Parallelize) or (isinstance(step, Bind) and step.to == Mode.BLOCK)
+    if not schedule.nest.writes and not (is_outermost or isinstance(step, Split | Merge | Reorder)):
+        return Refusal("the loop {name} has whole nests inside it", name=step.loops[0])
+    if is_in_rows and is_outermost:
+        template = "{name} is inside the loop over rows, which is the one to {verb}"
+        return Refusal(template, name=step.loops[0], verb=spreads.__name__.lower())
+    if isinstance(step, Split) and step.factor > _LARGEST_FACTOR:
+        return Refusal("{name} cannot be split by more than {most}", name=step.loop, most=_LARGEST_FACTOR)
+    if isinstance(step, Unroll) and (longer := schedule.then(step)):
+        assert isinstance(longer, schedules.Schedule)
+        if math.prod(estimate(x.axis.extent) for x in longer.loops if x.mode is Mode.UNROLLED) > _MOST_COPIES:
+            return Refusal("with {name} unrolled there would be over {most} copies", name=step.loop, most=_MOST_COPIES)
+    return None
+
+
+def as_schedules(given: Any) -> dict[str, Schedule]:
+    is_valid = isinstance(given, Mapping) and all(isinstance(x, Schedule | str) for x in given.values())
+    if not (is_valid and all(isinstance(name, str) for name in given)):
+        raise Error("schedules must give, for the name of each kernel, a Schedule or its text")
+    return {name: Schedule(x) if isinstance(x, str) else x for name, x in given.items()}

@@ -1,0 +1,1 @@
+"""Rewrite rules: the simplifier, constant folding, canonical forms, layouts and weight packing."""

@@ -1,0 +1,1 @@
+"""The elementwise ops, in a file for each family."""

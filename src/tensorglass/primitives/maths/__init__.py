@@ -1,0 +1,1 @@
+"""Mathematical functions built from plain instructions, for native code."""

@@ -1,0 +1,1 @@
+"""Running compiled code: signatures, dispatch, the cache, threads and devices."""

@@ -1,0 +1,1 @@
+"""Running executables on this processor."""

@@ -1,0 +1,36 @@
+"""Loading a program into this process."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorglass.codegen.executables import Executable, RoutineABI
+from tensorglass.codegen.llvm.toolchain import Library
+from tensorglass.ir.dtypes import Array
+from tensorglass.ir.sizes import Sizes
+from tensorglass.ir.values import plainly_laid_out
+from tensorglass.runtime.cpu.routines import LoadedRoutine, empty
+from tensorglass.runtime.loader import Loader, Routine
+from tensorglass.system.memory import on_huge_pages
+
+
+class HostLoader(Loader):
+    def __init__(self, executable: Executable, threads: int) -> None:
+        super().__init__(executable, "host")
+        self._library, self._threads = Library(executable.code, executable.exports), threads
+
+    def routine(self, abi: RoutineABI, constants: Mapping[int, Array]) -> Routine:
+        return LoadedRoutine(abi, self.executable, self._library, self._threads, constants)
+
+    def placed(self, array: Array) -> Array:
+        return plainly_laid_out(array)
+
+    def made(self, routine: Routine, sources: Sequence[Array], known: Sizes) -> list[Array]:
+        assert isinstance(routine, LoadedRoutine)
+        return routine.run(sources, known, allocate=_on_huge_pages)
+
+
+def _on_huge_pages(shape: Sequence[int], dtype: np.dtype[np.generic], length: int) -> Array:
+    """Weights are read from end to end in every call, and small pages would keep interrupting that."""
+    memory = on_huge_pages(length)
+    return empty(shape, dtype, length) if memory is None else np.ndarray(shape, dtype, memory)

@@ -1,0 +1,92 @@
+"""Teams of threads. A running program borrows one, so programs share threads but never a job."""
+
+import ctypes
+import threading
+from collections import defaultdict
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from tensorglass.codegen.llvm.toolchain import Library, host, object_code
+from tensorglass.system import clock
+from tensorglass.system.forking import after_fork_in_child
+from tensorglass.system.resources import available_cores
+
+# Where things are in a team, in words. `threads.ll` declares the same.
+_MEMBER_COUNT, _SPIN_TIME, _IS_ORPHAN, _FIRST_MEMBER, _MEMBER_WORDS, _LOCK = 3, 4, 5, 32, 32, 17
+_SPIN_NANOSECONDS = 250_000
+"""Long enough to bridge a serial kernel, or Python's work between two calls, since waking a thread is slow."""
+_SOURCE = resources.files(__package__).joinpath("threads.ll").read_text(encoding="utf-8")
+
+
+def spin_nanoseconds(members: int, cores: int) -> int:
+    """For how long an idle member spins. Members beyond the cores would only keep those with work from running."""
+    return _SPIN_NANOSECONDS if members <= cores else _SPIN_NANOSECONDS * (cores - 1) // (members - 1)
+
+
+@cache
+def _runtime() -> Library:
+    hint = "@llvm.x86.sse2.pause()" if host().is_x86 else "@llvm.aarch64.hint(i32 1)"
+    pause = f"define internal void @pause() {{\n  call void {hint}\n  ret void\n}}"
+    text = "\n".join([_SOURCE, pause, clock.nanoseconds_function()])
+    return Library(object_code(text, host()), ["serve", "spread"])
+
+
+class Team:
+    """Its threads live as long as the process, and use no time while it has no work."""
+
+    def __init__(self, members: int) -> None:
+        self.members, self._runtime = members, _runtime()
+        self._words = np.zeros(_FIRST_MEMBER + members * _MEMBER_WORDS, np.int64)
+        self._words[_MEMBER_COUNT] = members
+        self._words[_SPIN_TIME] = spin_nanoseconds(members, available_cores())
+        self.is_orphan = False
+        """Whether this process is a forked child, which has none of the team's threads."""
+        self.address: int = self._words.ctypes.data
+        self.spread = self._runtime.address("spread")
+        # A member may still be spinning while the interpreter frees everything else.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        _teams.append(self)
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._runtime.address("serve"))
+        for member in range(1, members):
+            self._words[_FIRST_MEMBER + member * _MEMBER_WORDS + _LOCK] = _held_lock()
+            threading.Thread(target=serve, args=(self.address, member), name="tensorglass", daemon=True).start()
+
+    def _orphan(self) -> None:
+        self.is_orphan = True
+        self._words[_IS_ORPHAN] = 1
+
+
+def _held_lock() -> int:
+    """One of Python's own locks, which work on every system and need no GIL."""
+    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+    return lock
+
+
+MAIN_THREAD = ctypes.c_uint64(threading.main_thread().ident or 0)
+_teams: list[Team] = []
+_idle: defaultdict[int, list[Team]] = defaultdict(list)
+
+
+def _after_fork() -> None:
+    MAIN_THREAD.value = threading.get_ident()
+    _idle.clear()
+    while _teams:
+        _teams.pop()._orphan()
+
+
+after_fork_in_child(_after_fork)
+
+
+def borrow_team(members: int) -> Team:
+    try:
+        return _idle[members].pop()
+    except IndexError:
+        return Team(members)
+
+
+def give_back(team: Team) -> None:
+    if not team.is_orphan:
+        _idle[team.members].append(team)

@@ -1,0 +1,1 @@
+"""Running executables on an NVIDIA GPU, through CuPy."""

@@ -1,0 +1,152 @@
+"""Symbolic sizes in ONNX models, and sizes that depend on data."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx_support import assert_agrees, floats, integers, model
+
+import tensorglass as tg
+from tensorglass.runtime import cache, staged
+
+HEADS = """(float[batch, sequence, 8] x, float[64, 8] positions) => (y) {
+    shape = Shape(x)
+    zero = Constant<value_ints = [0]>()
+    one = Constant<value_ints = [1]>()
+    length = Gather(shape, one)
+    used = Slice(positions, zero, length)
+    placed = Add(x, used)
+    front = Shape<end = 2>(x)
+    back = Constant<value_ints = [2, -1]>()
+    wanted = Concat<axis = 0>(front, back)
+    heads = Reshape(placed, wanted)
+    y = Transpose<perm = [0, 2, 1, 3]>(heads)
+}"""
+
+
+def test_arithmetic_on_shapes_stays_symbolic():
+    assert str(tg.check(tg.load(model(HEADS))).entry.result.type) == "f32[batch, 2, sequence, 4]"
+
+
+def test_many_lengths_share_a_few_compilations(compilations):
+    program, positions = tg.compile(tg.load(model(HEADS))), floats(64, 8)
+    for length in range(1, 65):
+        x = floats(1 + length % 3, length, 8)
+        expected = (x + positions[:length]).reshape(-1, length, 2, 4).transpose(0, 2, 1, 3)
+        np.testing.assert_array_equal(program(x, positions), expected)
+    assert len(compilations) == 3  # for the first call, for any sizes, and for batches of one
+
+
+def test_a_size_that_the_model_cannot_take_is_explained():
+    with pytest.raises(
+        tg.Error, match=r"onnx.Add cannot take(.|\n)*sequence is 65, since %x has the shape \[1, 65, 8\]"
+    ):
+        tg.compile(tg.load(model(HEADS)))(floats(1, 65, 8), floats(64, 8))
+
+
+@pytest.mark.parametrize("second", ["n", "m"])
+def test_sizes_that_conflict_name_both_inputs(second):
+    program = tg.compile(tg.load(model(f"(float[n] left, float[{second}] right) => (y) {{ y = Add(left, right) }}")))
+    with pytest.raises(tg.Error) as caught:
+        program(floats(3), floats(4))
+    assert "%left" in str(caught.value) and "%right" in str(caught.value)
+
+
+def test_a_symbolic_size_may_turn_out_to_be_one(backend):
+    proto = model("(float[a, b] x, float[c, 3] y) => (float[?, ?] z) { z = Sub(x, y) }")
+    shapes = [(2, 3, 2), (1, 3, 4), (4, 1, 1), (1, 1, 0), (5, 3, 5)]
+    assert_agrees(proto, *((floats(a, b), floats(c, 3)) for a, b, c in shapes), backend=backend)
+
+
+def test_each_side_of_a_comparison_of_sizes_is_compiled_once(compilations):
+    proto = model("""(float[n] x) => (float[?] y) {
+        start = Constant<value_ints = [-10]>()  end = Constant<value_ints = [-1]>()  y = Slice(x, start, end)
+    }""")
+    assert_agrees(proto, *((floats(n),) for n in range(40)))
+    assert len(compilations) <= 4
+
+
+@pytest.mark.parametrize("step", [1, 3, -1, -2])
+def test_slices_from_data(step, backend):
+    proto = model(f"""(float[n] x, int64[1] start, int64[1] end) => (float[?] y) {{
+        axes = Constant<value_ints = [0]>()  steps = Constant<value_ints = [{step}]>()
+        y = Slice(x, start, end, axes, steps)
+    }}""")
+    bounds = [(1, 5), (5, 1), (-3, 2**63 - 1 if step > 0 else -(2**63)), (-20, 20), (20, -20), (-20, -30), (0, 0)]
+    assert_agrees(proto, *((floats(7), integers(a), integers(b)) for a, b in bounds), backend=backend)
+
+
+def test_shapes_from_data(backend):
+    proto = model("(float[4, 6] x, int64[3] s) => (float[?, ?, ?] y) { a = Neg(x) b = Reshape(a, s) y = Abs(b) }")
+    shapes = [(2, 2, 6), (3, -1, 2), (0, 3, -1), (-1, 0, 1), (1, 24, 1)]
+    program = assert_agrees(proto, *((floats(4, 6), integers(*shape)) for shape in shapes), backend=backend)
+    for shape in (5, 5, 1), (5, -1, 1), (-1, -1, 2), (-2, 2, 2):
+        with pytest.raises(tg.Error, match=r"(?i)reshape"):
+            program(floats(4, 6), integers(*shape))
+    with pytest.raises(tg.Error, match="size_2 is 7, from a value in the data"):
+        program(floats(4, 6), integers(5, 7, 2))
+
+
+COUNTED = """(float[n] x) => (float[?] y, float[n] grown) {
+    grown = Exp(x)
+    total = ReduceSum<keepdims = 0>(grown)
+    count = Cast<to = 7>(total)
+    zero = Constant<value_int = 0>()  one = Constant<value_int = 1>()
+    numbers = Range(zero, count, one)
+    real = Cast<to = 1>(numbers)
+    y = Mul(real, total)
+}"""
+
+
+def test_a_size_from_data_ends_a_region_and_nothing_is_computed_twice(compilations):
+    assert_agrees(model(COUNTED.replace("[n]", "[9]")), *((floats(9) + n / 4,) for n in range(12)))
+    assert ["exponential(" in module.text() for module in compilations] == [True, False]
+
+
+def test_sizes_that_keep_coming_get_a_version_of_their_own(compilations):
+    program = tg.compile(tg.load(model("(float[n] x) => (y) { y = Neg(x) }")))
+    for length in [n for n in range(2, 202) for _ in range(4)]:
+        np.testing.assert_array_equal(program(floats(length)), -floats(length))
+    assert [str(module.entry.result.type) for module in compilations] == ["f32[2]", "f32[n]", "f32[3]"]
+
+
+def test_a_size_from_data_gets_a_symbol_in_types():
+    assert str(tg.check(tg.load(model(COUNTED))).entry.result.type) == "(f32[size_1], f32[n])"
+
+
+def test_threads_may_share_a_program_while_it_is_compiled_further():
+    program = tg.compile(tg.load(model(COUNTED)))
+    with ThreadPoolExecutor(6) as pool:
+        lengths = pool.map(lambda n: len(program(np.zeros(n, np.float32))[0]), range(40))
+    assert list(lengths) == list(range(40))
+
+
+def test_the_cache_of_regions_is_bounded(monkeypatch, compilations):
+    monkeypatch.setattr(staged, "_MOST_STAGES", 4)
+    monkeypatch.setattr(cache, "_MOST_CARRIED", 0)
+    monkeypatch.setenv("TENSORGLASS_CACHE_DIR", os.devnull)
+    proto = model("(float[1, 1, 1, 1, 1, 2] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
+    program, x = tg.compile(tg.load(proto)), floats(1, 1, 1, 1, 1, 2)
+    for axis in [*range(7), 6, 0]:
+        assert program(x, integers(axis)).shape == np.expand_dims(x, axis).shape
+    assert len(compilations) == 8  # the last was remembered, and the first was not
+
+
+def test_an_input_of_unknown_rank_is_compiled_for_each_call():
+    proto = model("(float[n] x) => (y) { y = Shape(x) }")
+    proto.graph.input[0].type.tensor_type.ClearField("shape")
+    program = tg.compile(tg.load(proto))
+    assert [program(floats(*shape)).tolist() for shape in ([2], [3, 4])] == [[2], [3, 4]]
+
+
+def test_binding_an_input_settles_its_sizes(compilations):
+    proto = model("(float[n] x, int64[2] s) => (y) { y = Reshape(x, s) }")
+    assert tg.compile(tg.load(proto), bind={"s": integers(2, -1)})(floats(6)).shape == (2, 3)
+    assert len(compilations) == 1
+
+
+def test_a_schedule_may_name_a_node_in_any_region(compilations):
+    schedules = {"grown": "split(i0, 7)", "y": "split(i0, 13)"}
+    assert len(tg.compile(tg.load(model(COUNTED)), schedules=schedules)(np.zeros(30, np.float32))[0]) == 30
+    assert [("13*i0o" in x.text(), "7*i0o" in x.text()) for x in compilations] == [(False, True), (True, False)]

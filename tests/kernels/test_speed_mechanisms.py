@@ -1,0 +1,273 @@
+"""That the mechanisms which make programs fast take effect, and change no result."""
+
+import re
+from itertools import takewhile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import TARGETS, assert_identical, lower
+
+import tensorglass as tg
+from tensorglass.codegen.llvm.toolchain import assembly_text, host
+from tensorglass.compiler import Compilation
+from tensorglass.kernels.memory.plans import Copy
+from tensorglass.kernels.schedule.schedules import iterations
+from tensorglass.runtime import loader
+
+
+def whole(*shape, dtype=np.float32):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+def compiled(function, *arguments, constant=(), **options):
+    """It has been compared with JAX. The arguments at the positions `constant` are bound."""
+    module = lower(function, *arguments)
+    bind = {module.entry.parameters[at].name: arguments[at] for at in constant}
+    compilation = Compilation(module, bind=bind, **{"threads": 2, **options})
+    actual = compilation.native(*(x for at, x in enumerate(arguments) if at not in constant))
+    assert_identical(actual, jax.device_get(jax.jit(function)(*arguments)))
+    return compilation
+
+
+def launches(compilation):
+    """Those of each call."""
+    return compilation.assembly.launches[: compilation.assembly.timed]
+
+
+@pytest.mark.parametrize("register", TARGETS)
+def test_each_target_gets_its_own_vectors(register):
+    target, arguments = TARGETS[register], (whole(13, 64), whole(64, 70), whole(40, 70))
+
+    def layer(x, constant, given):
+        return jnp.maximum(x @ constant, 0) @ given.T
+
+    module = lower(layer, *arguments)
+    compilation = Compilation(module, bind={module.entry.parameters[1].name: arguments[1]}, target=target)
+    products = [
+        line
+        for line in assembly_text(compilation.assembly.text, target).splitlines()
+        if any(x in line for x in ("mulps", "fmadd", "fmla"))
+    ]
+    assert sum(register in line for line in products) > len(products) / 2
+    if target.is_x86 == host().is_x86 and all(host().has(feature[1:]) for feature in target.features.split(",")):
+        compiled(layer, *arguments, constant=[1], target=target)
+
+
+def test_idle_lanes_of_a_partial_tile_are_cleared():
+    """What the stack held before may be subnormal, and Intel's processors multiply those very slowly."""
+    module = lower(jnp.matmul, whole(40, 64), whole(64, 37))
+    text = Compilation(module, target=TARGETS["zmm"]).assembly.text
+    products = "".join(re.findall(r"= call <8 x float> @llvm.fm.*", text))  # those of the last 5 columns
+    operands = set(re.findall(r"%\w+", products))
+    assert operands & set(re.findall(r"(%\w+) = select .*, <8 x float> zeroinitializer", text))
+    assert not operands & set(re.findall(r"(%\w+) = (?:load|freeze) <8 x float>", text))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 70, 300), (9, 1100, 64), (50, 33, 37), (17, 260, 331)])
+@pytest.mark.parametrize("equation", ["mk,kn->mn", "mk,nk->mn"])
+def test_constant_weights_are_packed_once(equation, rows, depth, columns):
+    weights = whole(depth, columns) if "kn" in equation else whole(columns, depth)
+    compilation = compiled(lambda x, w: jnp.einsum(equation, x, w * 2) + 1, whole(rows, depth), weights, constant=[1])
+    assert "pack_constant_weights" in {step.rule.name for step in compilation.rewrites}
+    assert len(launches(compilation)) == 1 and "stage" not in str(compilation.schedules["dot_kernel"])
+
+
+def test_versions_of_a_model_share_its_packed_weights():
+    from onnx import numpy_helper
+    from onnx_support import model
+
+    proto, weights = model("(float[n, 300] x) => (y) { y = MatMul(x, w) }"), whole(300, 320)
+    proto.graph.initializer.append(numpy_helper.from_array(weights, "w"))
+    program, before = tg.compile(tg.load(proto)), set(loader._in_use)
+    for rows in 40, 7, 1, 1, 1:
+        assert_identical(program(whole(rows, 300)), whole(rows, 300) @ weights)
+    assert len(set(loader._in_use) - before) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+@pytest.mark.parametrize("shape", [(32, 48), (37, 21), (3, 20, 8)])
+def test_transposes_in_registers(shape, dtype):
+    compiled(lambda x: x.T + 1, whole(*shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("register", TARGETS)
+@pytest.mark.parametrize(("depth", "is_large"), [(48, False), (20, False), (2080, True)])
+def test_a_given_factor_is_staged_by_squares_and_prefetched_if_large(depth, is_large, register):
+    """Which factor is staged depends on the target, so both are large or both are small."""
+    module = lower(lambda x, w: x @ w.T, whole(40, depth), whole(100, depth))
+    text = Compilation(module, target=TARGETS[register], threads=2).kernels.text()
+    assert "for along in unrolled" in text and ("prefetch" in text) == is_large
+
+
+@pytest.mark.parametrize("depth", [48, 20, 1040, 2080])
+def test_staged_products_are_right_also_when_read_back(depth):
+    compilation = compiled(lambda x, w: x @ w.T, whole(40, depth), whole(100, depth))
+    text = compilation.kernels.text(constants=True)
+    assert tg.parse(text).text(constants=True) == text
+    assert_identical(
+        tg.compile(tg.parse(text))(whole(40, depth), whole(100, depth)), whole(40, depth) @ whole(100, depth).T
+    )
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2, 3)])
+def test_features_stay_last_between_convolutions(constant):
+    def block(x, first, second, bias):
+        x = jnp.maximum(lax.conv(x, first, (1, 1), "SAME") + bias[:, None, None], 0)
+        x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+        return jnp.concatenate([x, lax.conv(x, second, (1, 1), "SAME") + x], 1).sum((2, 3))
+
+    compilation = compiled(
+        block, whole(2, 3, 12, 10), whole(40, 3, 3, 3), whole(40, 40, 3, 3), whole(40), constant=constant
+    )
+    images = [x.node.shape for x in launches(compilation) if len(x.node.shape) == 4]
+    assert len(images) > 3 and all(shape[-1] in (40, 80) for shape in images[1:])
+
+
+@pytest.mark.parametrize("scan", [lax.cumsum, lax.cummax])
+@pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (2, False)])
+def test_running_totals_take_one_pass(scan, axis, reverse):
+    compilation = compiled(lambda x: scan(x, axis, reverse), whole(11, 19, 37))
+    assert "cumulate" in compilation.simplified.text()
+    assert_identical(
+        tg.compile(compilation.simplified, "interpreter")(whole(11, 19, 37)),
+        np.asarray(scan(whole(11, 19, 37), axis, reverse)),
+    )
+
+
+@pytest.mark.parametrize("count", [1, 5, 16, 17])
+def test_top_k_keeps_the_first_of_equals(count):
+    x = whole(19, 40)
+    x[3, 7], x[4] = np.nan, -np.inf
+    compiled(lambda x: tuple(lax.top_k(x, count)), x)
+
+
+def test_a_stencil_on_a_torus_is_one_kernel():
+    assert len(launches(compiled(lambda u: jnp.roll(u, 1, 0) + jnp.roll(u, -2, 1) - u, whole(9, 37)))) == 1
+
+
+UPDATE = """def @main(%cache: f32[1000, 8], %row: f32[1, 8], %at: s32) {
+  %zero = constant(0)
+  %new = dynamic-update-slice(%cache, %row, %at, %zero)
+  %sum = ops.sum(%cache)
+  %all = tuple(%sum, %new, %new)
+  return %all
+}"""
+
+
+@pytest.mark.parametrize("donate", [["cache"], [0], "cache"])
+def test_a_donated_input_is_updated_in_place(donate):
+    program, cache = (
+        tg.compile(tg.parse(UPDATE.replace("ops.sum(%cache)", "ops.sum(%row)")), donate=donate),
+        np.zeros((1000, 8), np.float32),
+    )
+    _, new, again = program(cache, np.ones((1, 8), np.float32), 7)
+    assert new is cache and not np.shares_memory(new, again) and cache.sum() == again[7].sum() == 8
+
+
+def test_donating_changes_no_result():
+    program, cache = tg.compile(tg.parse(UPDATE), donate=["cache"]), whole(1000, 8)
+    frozen = cache.copy()
+    frozen.flags.writeable = False
+    expected = tg.compile(tg.parse(UPDATE), "interpreter")(cache, cache[2:3], 3)
+    for given in frozen, cache:  # the second is also the row
+        assert_identical(program(given, given[2:3], 3), expected)
+    assert_identical(program(cache, cache[2:3].copy(), 3), expected)
+    with pytest.raises(tg.Error, match="there is no input 'state' of tensors to donate"):
+        tg.compile(tg.parse(UPDATE), donate=["state"])
+
+
+def test_work_that_a_loop_repeats_is_done_before_it():
+    def run(state, weights, bias):
+        def inner(_, x):
+            return (x @ weights.T + (bias * bias).sum(0)) % 3
+
+        return lax.fori_loop(0, 2, lambda _, x: lax.fori_loop(0, 3, inner, x), state)
+
+    compilation = compiled(run, whole(3, 40), whole(40, 40), whole(5, 40))
+    timings = compilation.native.profile(compilation.signature.call([whole(3, 40), whole(40, 40), whole(5, 40)]), 1)
+    calls = {x.action.kernel.name.partition("_")[0]: x.calls for x in timings if hasattr(x.action, "kernel")}
+    assert (calls["dot"], calls["reduce"], calls["transpose"]) == (6, 1, 1)
+
+
+@pytest.mark.parametrize("rounds", [0, 1, 2, 7, 8])
+def test_a_loop_that_cannot_work_in_place_takes_turns_between_two_buffers(rounds):
+    def run(now, before, log, rounds):
+        def step(at, state):
+            now, before, log = state
+            return (jnp.roll(now, 1, 0) + before) % 5, jnp.roll(before, 1, 1) - now, log.at[at].set(now[0])
+
+        return lax.fori_loop(0, rounds, step, (now, before, log))
+
+    arguments = whole(70, 70), whole(70, 70).T, whole(80, 70), np.int32(rounds)
+    compilation = compiled(run, *arguments)
+    timings = compilation.native.profile(compilation.signature.call(arguments), 1)
+    copies = sum(x.calls for x in timings if isinstance(x.action, Copy) and x.action.target.type.shape == (70, 70))
+    assert copies == 2 + 2 * (rounds % 2)  # those of the inputs, and of the spares if it ends in them
+
+
+def test_large_tensors_may_change_places_in_a_loop(backend):
+    def run(a, b, rounds):
+        return lax.fori_loop(0, rounds, lambda _, x: (x[1], x[0] + x[1][::-1]), (a, b))
+
+    a, b = whole(5000), whole(5000, 1)[:, 0]
+    program = tg.compile(lower(run, a, b, np.int32(0)), backend)
+    for rounds in np.arange(4, dtype=np.int32):
+        assert_identical(program(a, b, rounds), jax.device_get(run(a, b, rounds)))
+
+
+@pytest.mark.parametrize("shape", [(130, 9001), (1301, 203)])
+@pytest.mark.parametrize("heavy", [False, True])
+def test_columns_are_summed_along_the_rows(shape, heavy):
+    compilation = compiled(lambda x: (jnp.round(jnp.exp(x)) if heavy else x).sum(0), whole(*shape))
+    (kernel,) = compilation.schedules.values()
+    loops = kernel.nests[0].loops
+    down = iterations(list(takewhile(lambda loop: loop.is_reduced, loops[-2::-1])))
+    assert down == 1 if heavy else 1 < down <= 8
+
+
+def test_a_fold_that_has_an_order_keeps_it_after_a_transpose(backend):
+    module = tg.parse("""def @step(%a: s32, %b: s32) { %c = ops.multiply(%a, 3) %d = add(%c, %b) return %d }
+    def @main(%x: s32[2, 3]) {
+      %t = transpose(%x, dimensions=[1, 0])  %zero = constant(0)
+      %all = reduce(%t, %zero, dimensions=[0, 1], to_apply=@step)
+      %windows = reduce-window(%t, %zero, window={size=[3, 2]}, to_apply=@step)
+      %both = tuple(%all, %windows)
+      return %both
+    }""")
+    x = whole(2, 3, dtype=np.int32)
+    assert [y.item() for y in tg.compile(module, backend)(x)] == [np.polyval(x.T.reshape(-1), 3)] * 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint32])
+@pytest.mark.parametrize("count", [3, 40])
+def test_top_k_of_long_rows(count, dtype):
+    x = (whole(3, 5003) * whole(3, 5003, 1)[..., 0]).astype(np.int32).astype(dtype)
+    x[1] = x[1].min()
+    compiled(lambda x: tuple(lax.top_k(x, count)), x)
+
+
+@pytest.mark.parametrize("shape", [(1024,), (2, 3001)])
+def test_sorting_few_long_rows_is_stable(shape):
+    compiled(lambda x: jnp.argsort(x), whole(*shape))
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
+@pytest.mark.parametrize(("spacing", "padding"), [((2, 2), [(2, 2), (1, 0)]), ((3, 1), [(-1, 4), (0, 0)])])
+def test_transposed_convolutions_skip_their_holes(layout, spacing, padding):
+    sizes = {"N": 2, "C": 9, "I": 9, "O": 10}
+    x, kernel = (whole(*(sizes.get(axis, n + (axis == "W")) for axis in layout[at])) for at, n in enumerate([6, 3]))
+    compilation = compiled(
+        lambda x, w: lax.conv_general_dilated(x, w, (1, 1), padding, spacing, None, layout), x, kernel
+    )
+    assert "skip_the_holes" in {step.rule.name for step in compilation.rewrites}
+    kernel.flat[7], x.flat[11] = np.inf, -np.inf
+    assert_identical(compilation.native(x, kernel), compilation.interpreted(x, kernel))
+
+
+@pytest.mark.parametrize("length", [5, 10, 23])
+def test_short_rows_are_reduced_side_by_side(length):
+    compiled(lambda x: (x.max(1), x.sum(1)), whole(70, length))

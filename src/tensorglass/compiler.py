@@ -226,7 +226,9 @@ class Compilation:
     @_stage
     def bound(self) -> Module:
         module = (
-            (self._lone_region() or Overview(self.foreign).expanded()) if self.is_foreign else self._with_bindings()
+            (self._lone_region() or Overview(self.foreign).expanded().module)
+            if self.is_foreign
+            else self._with_bindings()
         )
         if self.bind or self.is_foreign:
             module, self._conditions = check_with_conditions(module)

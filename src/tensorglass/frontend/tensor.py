@@ -187,7 +187,7 @@ class Tensor(Operators):
             template = Templates().of(Node(op, (), attributes), [node.type for node in nodes])
         except Error as error:
             raise error.at(location) from None
-        result = template.copy(nodes, "", location)[-1]
+        result = template.copy(nodes, Node(op, location=location))[-1]
         if not all(isinstance(extent, int) for extent in result.shape):
             raise mistake(f"a Tensor has no symbolic sizes, but this would be {result.type}")
         return Tensor._of(result.operands[0] if result.op == "copy" else result)

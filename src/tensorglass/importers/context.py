@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from tensorglass.importers.traced import Traced, stack
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error
+from tensorglass.ir.merges import Merge, Merging
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Names, Node, post_order
+from tensorglass.ir.origins import as_part, as_value
 from tensorglass.ir.sizes import Atom, Polynomial, Size, Symbol, estimate
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import TensorType, TupleType, Type
@@ -25,6 +27,8 @@ from tensorglass.tracing.reductions import size_as_number
 
 OMITTED = Node("omitted", type=TupleType(()))
 """Stands for an optional operand that is left out."""
+IMPORT = "import"
+"""The name of the pass that expands foreign ops."""
 _MOST_SYMBOLS = 64
 
 
@@ -51,6 +55,10 @@ class Context:
         self.known: Known = Known(assume, earlier.known if earlier else None)
         self.origins: dict[Node, Node] = dict(earlier.origins) if earlier else {}
         """For each primitive of a finished expansion, the foreign node."""
+        self.value_of: dict[Node, tuple[Node, ...]] = dict(earlier.value_of) if earlier else {}
+        """For a primitive, the foreign nodes whose value it is. The first computes it, and any others pass it on."""
+        self.merges: list[Merge] = list(earlier.merges) if earlier else []
+        """The foreign nodes that have no primitive of their own for their value."""
         self.expansions: dict[Node, list[Node]] = {}
         """The reverse, for the latest expansion of each. The body of a loop is expanded several times."""
         self.unrounded: set[Node] = set(earlier.unrounded) if earlier else set()
@@ -83,6 +91,26 @@ class Context:
     def claim(self, made: Node, origin: Node) -> None:
         self.expansions[origin] = list(post_order([made], self.origins))
         self.origins.update(dict.fromkeys(self.expansions[origin], origin))
+
+    def note_value(self, made: Node, foreign: Node) -> None:
+        if foreign not in (known := self.value_of.get(made, ())):
+            self.value_of[made] = (*known, foreign)
+
+    def stamp(self, primitive: Node, copy: Node) -> Node:
+        """The copy of a primitive that goes into a module, with the name, place and origin of its foreign node."""
+        maker = self.origins.get(primitive)
+        owner, *forwarders = self.value_of.get(primitive) or [None]
+        if owner is None:
+            if maker is None:
+                return copy
+            name = f"{maker.name}.{primitive.op}" if maker.name else ""
+            return replace(copy, name=name, location=maker.location, origin=as_part(maker.origin, IMPORT))
+        copy = replace(copy, name=owner.name, location=owner.location, origin=as_value(owner.origin, IMPORT))
+        for node in filter(None, forwarders):
+            self.merges.append(Merge(node, copy, Merging.FORWARDED, IMPORT, "it only passes that on"))
+        if maker and maker is not owner:
+            self.merges.append(Merge(maker, copy, Merging.ABSORBED, IMPORT, "that is one of its results"))
+        return copy
 
     def constant(self, value: Any, dtype: DType | None = None) -> Traced:
         with np.errstate(over="ignore"):

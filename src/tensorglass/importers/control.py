@@ -1,6 +1,7 @@
 """Loops and branches in expansions. Their bodies are Python functions, which may use any value from outside."""
 
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tensorglass.importers.context import Context, Unsteady
@@ -13,22 +14,18 @@ from tensorglass.ir.types import TupleType
 from tensorglass.primitives.context import OpContext
 from tensorglass.tracing import graph
 
-_ONLY_SPELL = ("constant", "size", "broadcast", "convert", "reshape")
 T = TypeVar("T")
 State = Sequence[Any]
 """Values as `Context.wrap` gives them."""
 
 
 def stamped(name: str, context: Context, parameters: Sequence[Node], result: Node, new: dict[Node, Node]) -> Function:
-    """A function in which some nodes are replaced, and each other has the name and place of its foreign node."""
+    """A function in which some nodes are replaced, and the others are stamped with their foreign nodes."""
     new = dict(new)
     for node in post_order([result], set(new)):
-        origin = context.origins.get(node, node)
         operands = tuple(new[operand] for operand in node.operands)
         op = "tuple" if node.op == "omitted" else node.op
-        # A mere number is shared with other nodes later, which must not look as if the foreign node were.
-        is_number = op in _ONLY_SPELL and origin.op != op and not any(operand.name for operand in operands)
-        new[node] = Node(op, operands, node.attributes, node.type, "" if is_number else origin.name, origin.location)
+        new[node] = context.stamp(node, replace(node, op=op, operands=operands))
     return Function(name, (), (), new[result]).with_body(parameters, new[result])
 
 

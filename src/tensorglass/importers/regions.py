@@ -14,6 +14,7 @@ from tensorglass.importers.context import Context, GraphBreak
 from tensorglass.importers.control import stamped
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
+from tensorglass.ir.merges import Merge
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter, post_order
 from tensorglass.ir.sizes import Atom
@@ -40,6 +41,7 @@ class ResumePoint:
             raise Error(f"@{function.name} calls itself, which a program with foreign ops cannot", function.location)
         context, parameters = Context(module, Assumptions()), module.entry.parameters
         context.origins.update(values := {node: node for node in parameters})
+        context.value_of.update({node: (node,) for node in parameters})
         return ResumePoint(context, values, walk.needed(module.entry, context), frozenset(parameters))
 
     def usual(self) -> Region | None:
@@ -85,7 +87,8 @@ class ResumePoint:
         operands = {x for node in post_order([result], self.stored) for x in node.operands} | {result}
         operands.update(context.module.entry.parameters * is_last)  # so a lone region is called as the whole is
         inputs = [node for node in context.origins if node in self.stored and node in operands]
-        return Region(module_of(context, inputs, result, is_last), inputs, list(context.symbols), context.assume.made)
+        module = module_of(context, inputs, result, is_last)
+        return Region(module, inputs, list(context.symbols), context.assume.made, tuple(context.merges))
 
 
 class SpeculationFailed(Error):
@@ -99,6 +102,7 @@ class Region:
     inputs: Sequence[Node]
     symbols: Sequence[Atom]
     assumptions: Mapping[Guard, bool]
+    merges: Sequence[Merge]
     outputs: Sequence[Node] = ()
     question: GraphBreak | None = None
     end: ResumePoint | None = None
@@ -136,9 +140,8 @@ def _forms(answer: Array) -> tuple[tuple[int, int], ...]:
 
 
 def module_of(context: Context, inputs: Sequence[Node], result: Node, is_last: bool = True) -> Module:
-    module, places = context.module, [context.origins.get(node, node) for node in inputs]
-    each = enumerate(zip(inputs, places, strict=True))
-    new = {node: parameter(number, node.type, place.name, place.location) for number, (node, place) in each}
+    module = context.module
+    new = {node: context.stamp(node, parameter(number, node.type)) for number, node in enumerate(inputs)}
     if is_last:  # only then is nothing else going to read a donated input
         new |= {
             x: replace(y, attributes={**x.attributes, **y.attributes}) for x, y in new.items() if x.op == "parameter"
@@ -179,7 +182,7 @@ class Overview:
 
         return {node: list(filter(is_computed, made)) for node, made in known.items()}
 
-    def expanded(self) -> Module:
+    def expanded(self) -> Region:
         """For looking at. Only regions are run, since a call may differ from what is assumed here."""
         entry, context = self.module.entry, self._context
         untold = [node for node in entry.nodes if node not in self._values]
@@ -189,4 +192,5 @@ class Overview:
         if untold:
             cause = f"what {untold[0].op} does depends on the inputs, so this program is compiled when it is called"
             raise Error(cause, untold[0].location)
-        return module_of(context, entry.parameters, self._values[entry.result])
+        module = module_of(context, entry.parameters, self._values[entry.result])
+        return Region(module, entry.parameters, context.symbols, context.assume.made, context.merges)

@@ -65,6 +65,7 @@ def step(context: Context, node: Node, values: dict[Node, Node]) -> None:
         raise error.at(node.location) from None
     if not context.is_hidden:
         context.claim(made, node)
+        context.note_value(made, node)
         if context.types is not None:
             context.types[node] = made.type
     values[node] = made

@@ -169,7 +169,8 @@ def _verify_definition(definition: TypeDefinition, module: Module) -> None:
 
 def describe(node: Node) -> str:
     """For notes: how a user knows a node, and where it is."""
-    name = node.name if node.op == "signature" else f"%{node.name}" if node.name else node.op
+    is_named = node.name and not (node.origin and node.name.isdigit())  # the compiler numbers those without a name
+    name = node.name if node.op == "signature" else f"%{node.name}" if is_named else node.op
     return f"{name}, at {node.location}" if node.location else name
 
 

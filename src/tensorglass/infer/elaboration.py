@@ -88,10 +88,11 @@ class _Elaboration:
         type = self.solver.resolve(body.types[node])
         made = specialise_node(node, body.sizes)
         if node.op == "literal":
-            return [replace(literal(node.attributes["value"], type), name=node.name, location=node.location)]
+            constant = literal(node.attributes["value"], type)
+            return [replace(constant, name=node.name, location=node.location, origin=node.origin)]
         if node.op in SURFACE:
             template = self.solver.templates.of(made, [operand.type for operand in operands])
-            return template.copy(operands, node.name, node.location)
+            return template.copy(operands, node)
         uses = (body.relations[node].uses if node in body.relations else None) or {}
 
         def instance(reference: Reference) -> str:
@@ -99,7 +100,7 @@ class _Elaboration:
             return self._request(reference.name, *uses[reference.name]) if reference.name in uses else reference.name
 
         type = without_layouts(type) if node.type is UNKNOWN else type
-        return [Node(node.op, operands, renaming(made.attributes, instance), type, node.name, node.location)]
+        return [replace(node, operands=operands, attributes=renaming(made.attributes, instance), type=type)]
 
     def _request(self, source: str, type: Type, sizes: Sizes) -> str:
         """The name of the copy of a function for a type and for values of its sizes."""

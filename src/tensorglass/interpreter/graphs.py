@@ -65,3 +65,6 @@ class _Evaluation(Evaluation):
 
     def map(self, function: Function, *arrays: Array) -> tuple[Array, ...]:
         return self._interpreter.map(function, *arrays)
+
+    def call(self, function: Function, *arguments: Any) -> Any:
+        return self._interpreter.call(function, *arguments)

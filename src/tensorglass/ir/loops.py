@@ -18,6 +18,7 @@ from typing import TypeAlias
 from tensorglass.ir import dtypes
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node, post_order
+from tensorglass.ir.printing import printed
 from tensorglass.ir.sizes import Atom, Interval, Size, Symbol, greatest, interval, leaves, substitute
 from tensorglass.ir.types import TensorType
 
@@ -153,9 +154,7 @@ class Kernel:
     location: Location | None = None
 
     def __str__(self) -> str:
-        from tensorglass.formats.tg.printer import kernel_text
-
-        return kernel_text(self)
+        return printed("kernel", self)
 
     def __repr__(self) -> str:
         return f"<Kernel @{self.name}>"

@@ -14,6 +14,7 @@ from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.nodes import Function, Names, Node
+from tensorglass.ir.printing import printed
 from tensorglass.ir.types import DataType, Type, TypeDefinition
 from tensorglass.ir.weights import StoredArray, read_together
 
@@ -46,9 +47,7 @@ class Module:
 
     def _repr_svg_(self) -> str:
         """For notebooks."""
-        from tensorglass.explore.drawing.compute import to_svg
-
-        return to_svg(self)
+        return printed("svg", self)
 
     @property
     def entry(self) -> Function:
@@ -77,15 +76,11 @@ class Module:
         Large constants are only referred to, unless `constants` is set. Whatever `annotate` returns
         for a node is written beside it as a comment.
         """
-        from tensorglass.formats.tg.printer import module_text
-
-        return module_text(self, constants, annotate)
+        return printed("module", self, constants, annotate)
 
     def hlo(self) -> str:
         """The module as HLO text."""
-        from tensorglass.formats.hlo.printer import module_text
-
-        return module_text(self)
+        return printed("hlo", self)
 
     def map_functions(self, change: Callable[[Function], Function]) -> Module:
         return replace(self, functions={name: change(function) for name, function in self.functions.items()})

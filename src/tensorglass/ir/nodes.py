@@ -10,6 +10,8 @@ from tensorglass.ir.attributes import references_in
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.dtypes import DType
 from tensorglass.ir.locations import Location
+from tensorglass.ir.origins import Origin
+from tensorglass.ir.printing import printed
 from tensorglass.ir.sizes import Shape
 from tensorglass.ir.types import UNKNOWN, FunctionType, TensorType, Type
 
@@ -25,11 +27,11 @@ class Node:
     type: Type = UNKNOWN
     name: str = ""
     location: Location | None = None
+    origin: Origin | None = None
+    """Where it came from. Only nodes inside the compiler have one."""
 
     def __str__(self) -> str:
-        from tensorglass.formats.tg.printer import node_text
-
-        return node_text(self)
+        return printed("node", self)
 
     def __repr__(self) -> str:
         return f"<Node {self}>"
@@ -53,7 +55,7 @@ class Node:
         operands = tuple(operands)
         if operands == self.operands:
             return self
-        return Node(self.op, operands, self.attributes, self.type, self.name, self.location)
+        return Node(self.op, operands, self.attributes, self.type, self.name, self.location, self.origin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +75,7 @@ class Function:
     """Whether it was written inside another: as a branch, a case or a closure."""
 
     def __str__(self) -> str:
-        from tensorglass.formats.tg.printer import function_text
-
-        return function_text(self)
+        return printed("function", self)
 
     def __repr__(self) -> str:
         return f"<Function @{self.name} of {len(self.nodes)} nodes>"

@@ -9,6 +9,7 @@ from tensorglass.ir.dtypes import DType
 from tensorglass.ir.errors import Error
 from tensorglass.ir.limits import DEEPEST_TYPE, MOST_PARTS
 from tensorglass.ir.locations import Location
+from tensorglass.ir.printing import printed
 from tensorglass.ir.sizes import Shape, Size, product
 
 
@@ -18,9 +19,7 @@ class Type:
     __slots__ = ()
 
     def __repr__(self) -> str:
-        from tensorglass.formats.tg.printer import type_text
-
-        return type_text(self)
+        return printed("type", self)
 
     @property
     def parts(self) -> tuple[Type, ...]:
@@ -150,9 +149,7 @@ class TypeDefinition:
     location: Location | None = None
 
     def __str__(self) -> str:
-        from tensorglass.formats.tg.printer import definition_text
-
-        return definition_text(self)
+        return printed("definition", self)
 
     def fields(self, constructor: str, data: DataType) -> tuple[Type, ...]:
         values: dict[Type, Type] = dict(zip(self.variables, data.arguments, strict=True))

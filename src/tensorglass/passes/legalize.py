@@ -63,7 +63,7 @@ def _in_place_of(node: Node, new: Node, known: set[Node]) -> Node:
 
 def _replacement(node: Node, module: Module) -> Node:
     if node.op in OPS:
-        expansion = OPS[node.op].expand
+        expansion = OPS[node.op].decompose
         return expansion(OpContext(node, module), *node.operands) if expansion else node
     if len(node.operands) != 1:
         return node

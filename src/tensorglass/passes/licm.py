@@ -65,7 +65,9 @@ def _worth_moving(body: Function) -> list[Node]:
     """What depends on constants alone is computed ahead anyway."""
     given = unchanged(body)
     steady, constant = constant_bytes(body.nodes, dict(given)), constant_bytes(body.nodes, {})
-    is_stored = (x for x in steady if x.op == "copy" or (x not in given and is_worth_computing_ahead(x, body, steady)))
+    is_stored = (
+        x for x in steady if x.op == "materialize" or (x not in given and is_worth_computing_ahead(x, body, steady))
+    )
     return [node for node in is_stored if node not in constant]
 
 

@@ -208,6 +208,9 @@ class Evaluation(OpContext, ABC):
     def launch(self, kernel: Kernel, *arguments: Any) -> Any: ...
 
     @abstractmethod
+    def call(self, function: Function, *arguments: Any) -> Any: ...
+
+    @abstractmethod
     def map(self, function: Function, *arrays: Array) -> tuple[Array, ...]:
         """The results of a function of scalars at each position of equally shaped arrays."""
 

@@ -31,7 +31,7 @@ class Category(Enum):
     MULTI_NEST = auto()
     """It takes several loop nests."""
     COMPOSITE = auto()
-    """It is expanded to other ops before it is run."""
+    """It has no loops of its own, and is replaced by its decomposition before fusion."""
     LIBRARY = auto()
     """It is left to NumPy, even in a native program."""
     STRUCTURE = auto()
@@ -57,8 +57,10 @@ class Op:
     """For a STRUCTURE op: how many first operands its type rule must see. It only passes the others on."""
     reference: Callable[..., Any]
     """The result in NumPy, or a `Jump`, from an `Evaluation` and the values of the operands."""
-    expand: Callable[..., Node] | None = None
-    """For a COMPOSITE op: its result, from the `OpContext` and the operands."""
+    decompose: Callable[..., Node] | None = None
+    """For a composite: its result in simpler ops, from the `OpContext` and the operands. That is its meaning."""
+    decomposes_early: bool = False
+    """Whether a composite goes before inlining, because it needs HLO's layouts or has no structure worth keeping."""
     element: Callable[[Scope, Index], Scalar | Sequence[Scalar]] | None = None
     """One element of the result, or one of each if there are several results."""
     fill: Callable[[Scope, Sequence[Buffer]], None] | None = None

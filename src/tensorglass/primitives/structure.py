@@ -83,6 +83,7 @@ def _unchanged(name: str, doc: str) -> None:
 
 
 _unchanged("copy", "The same value, perhaps in another layout.")
+_unchanged("materialize", "The same value, kept in memory: its users are not fused with what computes it.")
 _unchanged("opt-barrier", "The same value. It holds back XLA's optimiser, but not ours.")
 
 

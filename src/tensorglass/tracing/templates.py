@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorglass.ir.attributes import Enclosed, Reference, frozen, parts_of, renaming
-from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter, post_order
 from tensorglass.ir.types import Type, without_layouts
@@ -17,14 +16,13 @@ class Template:
     nodes: Sequence[Node]
     result: Node
 
-    def copy(self, operands: Sequence[Node], name: str, location: Location | None) -> list[Node]:
-        """New nodes, of which the last is the result and has the name."""
+    def copy(self, operands: Sequence[Node], original: Node) -> list[Node]:
+        """New nodes, of which the last is the result, and has the name and the origin of the `original`."""
         new = dict(zip(self.parameters, operands, strict=True))
         for node in self.nodes:
-            own_name = name if node is self.result else ""
-            new[node] = Node(
-                node.op, tuple(new[x] for x in node.operands), node.attributes, node.type, own_name, location
-            )
+            copied = tuple(new[operand] for operand in node.operands)
+            name, origin = (original.name, original.origin) if node is self.result else ("", None)
+            new[node] = Node(node.op, copied, node.attributes, node.type, name, original.location, origin)
         return [new[node] for node in self.nodes]
 
 

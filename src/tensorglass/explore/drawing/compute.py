@@ -30,6 +30,7 @@ from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
+from tensorglass.ir.printing import prints
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import UNKNOWN, Type, without_layouts
 from tensorglass.matching.faults import brief
@@ -109,6 +110,7 @@ def _by_node(colours: Mapping[Any, Hashable], module: Module) -> dict[Node, Hash
     return found
 
 
+@prints("svg")
 def to_svg(module: Module) -> str:
     svg = render(to_dot(module, "compute"), "svg").decode()
     return svg[svg.index("<svg") :]

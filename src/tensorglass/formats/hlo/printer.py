@@ -11,6 +11,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node
+from tensorglass.ir.printing import prints
 from tensorglass.ir.sizes import Dynamic, Polynomial, as_atom
 from tensorglass.ir.types import UNKNOWN, BufferType, TensorType, TupleType, Type, types_in
 from tensorglass.primitives.language import OPS_BEYOND_HLO
@@ -24,6 +25,7 @@ _NOT_LISTED = {
 }
 
 
+@prints("hlo")
 def module_text(module: Module) -> str:
     for kernel in module.kernels.values():
         raise Error(f"HLO has no loop kernels, so @{kernel.name} cannot be written as HLO", kernel.location)

@@ -10,12 +10,14 @@ from tensorglass.ir.attributes import Elided, Reference, references_in
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node
+from tensorglass.ir.printing import prints
 from tensorglass.ir.scopes import NESTING_OPS
 from tensorglass.ir.types import UNKNOWN, DataType, TypeDefinition
 
 __all__ = ["definition_text", "function_text", "kernel_text", "module_text", "node_text", "type_text"]
 
 
+@prints("module")
 def module_text(module: Module, constants: bool = False, annotate: Annotate | None = None) -> str:
     nested = _nested_functions(module)
     printer = _Printer(annotate, nested)
@@ -40,20 +42,24 @@ def module_text(module: Module, constants: bool = False, annotate: Annotate | No
     return "\n\n".join(parts) + "\n"
 
 
+@prints("definition")
 def definition_text(definition: TypeDefinition) -> str:
     each = definition.constructors.items()
     lines = [f"  {name}({listed(fields)})" if fields else f"  {name}" for name, fields in each]
     return "\n".join([f"type {DataType(definition.name, definition.variables)} {{", *lines, "}"])
 
 
+@prints("function")
 def function_text(function: Function) -> str:
     return "\n".join(_Printer().function(function))
 
 
+@prints("kernel")
 def kernel_text(kernel: Kernel) -> str:
     return "\n".join(_Printer().kernel(kernel))
 
 
+@prints("node")
 def node_text(node: Node) -> str:
     printer, names = _Printer(), Names({operand.name for operand in node.operands})
     for item in dict.fromkeys([*node.operands, node]):

@@ -15,6 +15,7 @@ from tensorglass.ir.dtypes import FROM_NUMPY, Array
 from tensorglass.ir.locations import printable
 from tensorglass.ir.loops import Buffer
 from tensorglass.ir.nodes import Node
+from tensorglass.ir.printing import prints
 from tensorglass.ir.types import UNKNOWN, BufferType, DataType, FunctionType, TensorType, TupleType, Type, TypeVariable
 from tensorglass.ir.weights import StoredArray
 
@@ -36,6 +37,7 @@ def listed(types: Iterable[Type]) -> str:
     return ", ".join(map(type_text, types))
 
 
+@prints("type")
 def type_text(type: Type) -> str:
     match type:
         case TensorType(dtype, shape, layout):

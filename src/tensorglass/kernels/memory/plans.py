@@ -135,7 +135,7 @@ def _values(function: Function, module: Module) -> dict[Node, list[_Value]]:
     for node in function.nodes:
         given = [value for operand in node.operands for value in values[operand]]
         own = [(node, number) for number, _ in enumerate(tensors_in(node.type))]
-        if node.op in ("tuple", "copy"):
+        if node.op in ("tuple", "materialize"):
             own = given
         elif node.op == "require":
             own = given[:1]

@@ -80,7 +80,7 @@ def constant_bytes(nodes: Iterable[Node], found: dict[Node, int]) -> dict[Node, 
             found[node] = sum(estimate(tensor.bytes) for tensor in tensors_in(node.type))
         elif (
             all(x in found for x in node.operands)
-            and (is_computed(node) or node.op == "copy")
+            and (is_computed(node) or node.op == "materialize")
             and not symbols_in(node.type, node.attributes)
         ):
             found[node] = max((found[x] for x in node.operands), default=0)

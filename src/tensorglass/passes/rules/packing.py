@@ -73,6 +73,6 @@ def _packed(weights: Node, columns: int, inside: list[int | None], width: int) -
     split = graph.reshape(whole, [*shape[:columns], count, width, *shape[columns + 1 :]])
     outer = [*other_axes(len(shape), [columns], summed), columns, *summed]
     order = [axis + (axis > columns) for axis in outer] + [columns + 1]
-    stored = graph.apply("copy", graph.transpose(split, order))  # which is what keeps it in memory
+    stored = graph.apply("materialize", graph.transpose(split, order))
     view = graph.reshape(graph.transpose(stored, sorted(range(len(order)), key=order.__getitem__)), whole.shape)
     return graph.apply("slice", view, slice=tuple((0, n, 1) for n in shape)) if extent % width else view

@@ -19,7 +19,7 @@ def compound(name: str, doc: str, **fields: Any) -> Callable[[Expand], Expand]:
             ctx.need(all(ctx.tensors), "tensors")
             return expand(ctx, *ctx.node.operands).type
 
-        define(name, doc, Category.COMPOSITE, **{"infer": infer, **fields}, expand=expand, reference=_unexpanded)
+        define(name, doc, Category.COMPOSITE, **{"infer": infer, **fields}, decompose=expand, reference=_unexpanded)
         return expand
 
     return defined_by

@@ -27,9 +27,9 @@ def wanted(section, name=""):
 
 @cache
 def peak():
-    from tensorglass.runtime.cpu.limits import Peak
+    from tensorglass.runtime.cpu.limits import measure_roofline
 
-    return statistics.median(Peak(THREADS).measure() for _ in range(25))
+    return measure_roofline(THREADS).flops
 
 
 def report(section, name, peer, outcome, target, flops=None):

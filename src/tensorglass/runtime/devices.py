@@ -17,6 +17,7 @@ from tensorglass.runtime.cuda.device import DeviceArray
 from tensorglass.runtime.cuda.routines import DeviceLoader
 from tensorglass.runtime.loader import Loader
 from tensorglass.runtime.programs import Program
+from tensorglass.runtime.roofline import Roofline
 from tensorglass.system import clock
 
 
@@ -33,7 +34,7 @@ class Device(ABC):
         return program
 
     @abstractmethod
-    def limits(self) -> tuple[float, float]:
+    def limits(self) -> Roofline:
         """The FLOPs and the bytes that the machine can do in a second, as measured now."""
 
 
@@ -48,9 +49,8 @@ class Host(Device):
     def load(self, executable: Executable) -> Loader:
         return HostLoader(executable, self.threads)
 
-    def limits(self) -> tuple[float, float]:
-        peak = cpu_limits.Peak(self.threads)
-        return max(peak.measure() for _ in range(3)), cpu_limits.bandwidth(self.threads)
+    def limits(self) -> Roofline:
+        return cpu_limits.measure_roofline(self.threads)
 
 
 class Gpu(Device):
@@ -66,8 +66,8 @@ class Gpu(Device):
     def for_callers(self, program: Program) -> Program:
         return DeviceProgram(program)
 
-    def limits(self) -> tuple[float, float]:
-        return gpu_limits.peak(), gpu_limits.bandwidth()
+    def limits(self) -> Roofline:
+        return gpu_limits.measure_roofline(self.threads)
 
 
 DEVICES: Mapping[str, type[Device]] = {"cpu": Host, "cuda": Gpu}

@@ -174,11 +174,11 @@ class Report:
     def _profile(self) -> dict[str, Any]:
         compilation = self.lineage.compilation
         entries = profiles.profile(compilation, samples.random_inputs(compilation.signature, self.sizes))
-        flops, bandwidth = compilation.device.limits()
+        roofline = compilation.device.limits()
         return {
             "threads": compilation.threads,
-            "flops": flops,
-            "bandwidth": bandwidth,
+            "flops": roofline.flops,
+            "bandwidth": roofline.bandwidths[-1][1],
             "kernels": {entry.kernel: [entry.calls, entry.seconds] for entry in entries},
         }
 

@@ -1,7 +1,7 @@
-"""The values of attributes.
+"""The values that a node's attributes may have, and ways to walk and compare them.
 
-Besides the classes here they are booleans, numbers, strings, sizes and arrays, and tuples and
-dictionaries of those.
+An attribute is a boolean, a number, a string, a size, an array or one of the classes here, or a tuple or a
+dictionary of those.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -13,18 +13,19 @@ import numpy as np
 from tensorglass.ir.weights import ARRAY
 
 _SAMPLE = 256
+"""How many leading elements of an array go into its hash."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """A function or a kernel of the module, by name."""
+    """A reference by name to a function or a kernel of the module: `@name` in text."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Enclosed(Reference):
-    """A function that is not in a module yet, so that nodes which need one can be built without a module."""
+    """A reference that carries its `Function` along, so that a node can be built before there is a module."""
 
     function: Any
 
@@ -38,22 +39,24 @@ class Verbatim:
 
 @dataclass(frozen=True, slots=True)
 class Elided:
-    """Stands for the data of a constant that was left out of the text. It can never be run."""
+    """A placeholder for the data of a constant that was left out of the text. It can never be run."""
 
     is_numbered: bool = False
     """Whether it was written as a reference to a section of constants that is not there."""
 
 
 def parts_of(value: Any) -> Iterator[Any]:
-    """The values inside nested tuples and dictionaries."""
+    """The leaves of nested tuples and dictionaries."""
     if isinstance(value, tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts:
             yield from parts_of(part)
     else:
         yield value
 
 
 def map_parts(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Nested tuples and dictionaries, rebuilt with `change` applied to each leaf."""
     if isinstance(value, tuple):
         return tuple(map_parts(part, change) for part in value)
     if isinstance(value, dict):
@@ -62,18 +65,23 @@ def map_parts(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def references_in(attributes: Mapping[str, Any]) -> list[str]:
+    """The names of the functions and kernels that attributes refer to, in order and with repeats."""
     return [part.name for part in parts_of(attributes) if isinstance(part, Reference)]
 
 
 def renaming(attributes: Mapping[str, Any], rename: Callable[[Reference], str]) -> Mapping[str, Any]:
-    """The attributes, with each reference leading to another name."""
+    """The attributes, with each reference redirected to the name that `rename` gives it."""
     if not references_in(attributes):
         return attributes
-    return dict(map_parts(attributes, lambda x: Reference(rename(x)) if isinstance(x, Reference) else x))
+
+    def redirect(part: Any) -> Any:
+        return Reference(rename(part)) if isinstance(part, Reference) else part
+
+    return dict(map_parts(attributes, redirect))
 
 
-class _Bits:
-    """A large array as a key. Weights are not copied, and seldom even read, to be told apart."""
+class _ArrayKey:
+    """A hashable wrapper of a large array. Only a sample is hashed, and all is compared only if samples agree."""
 
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
         self.array = array
@@ -83,18 +91,23 @@ class _Bits:
         return hash(self.sample)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Bits) or self.sample != other.sample:
+        if not isinstance(other, _ArrayKey) or self.sample != other.sample:
             return False
         return self.array is other.array or self.array.tobytes() == other.array.tobytes()
 
 
 def frozen(value: Any) -> Hashable:
-    """A key that is equal for values that mean the same. Arrays compare by their bits."""
+    """A hashable key for an attribute's value, as CSE needs.
+
+    Floats and arrays compare by their bits, so 0.0 differs from -0.0, and a NaN equals itself.
+    """
     if isinstance(value, tuple):
         return tuple(map(frozen, value))
     if isinstance(value, dict):
         return frozenset((key, frozen(part)) for key, part in value.items())
     if isinstance(value, ARRAY):
-        return (value.dtype, value.shape, value.tobytes()) if value.size <= _SAMPLE else _Bits(np.asarray(value))
+        if value.size > _SAMPLE:
+            return _ArrayKey(np.asarray(value))
+        return value.dtype, value.shape, value.tobytes()
     key: Hashable = value.hex() if isinstance(value, float) else value
     return key

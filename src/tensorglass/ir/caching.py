@@ -1,7 +1,7 @@
-"""A cached property that takes no lock.
+"""A `cached_property` that takes no lock.
 
-That of Python 3.11 has one lock for all objects of a class. Sizes refer to one another through several such
-properties, so two threads that compile at once could each wait for the other.
+Python 3.11's has one lock for all objects of a class. Sizes refer to one another through several such properties, so
+two threads that compile at once could deadlock.
 """
 
 import sys
@@ -15,7 +15,12 @@ else:
 
     class cached_property:
         def __init__(self, compute):
-            self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+            self._compute = compute
+            self._name = compute.__name__
+            self.__doc__ = compute.__doc__
 
         def __get__(self, instance, owner=None):
-            return self if instance is None else instance.__dict__.setdefault(self._name, self._compute(instance))
+            if instance is None:
+                return self
+            # Threads that race may each compute a value, but all get the one that was stored first.
+            return instance.__dict__.setdefault(self._name, self._compute(instance))

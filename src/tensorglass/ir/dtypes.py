@@ -13,7 +13,7 @@ Array = np.ndarray[Any, Any]
 
 
 class Kind(Flag):
-    """Families of dtypes."""
+    """A family of dtypes, or a union of families. Test with `in`: `dtype.kind in Kind.INTEGER`."""
 
     PRED = auto()
     SIGNED = auto()
@@ -32,12 +32,16 @@ class Kind(Flag):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """An element type. There is one object for each, so they compare by identity."""
+    """The type of a tensor's elements. Each is a singleton in `DTYPES`, so they compare by identity."""
 
     name: str
+    """HLO's name for it, such as `f32`, `s8` or `pred`."""
     kind: Kind
+    """Its family, which is never a union."""
     bits: int
+    """The width of a value, which may be less than it takes in memory: see `bytes`."""
     numpy: np.dtype[Any]
+    """The dtype of arrays that hold it. Those that NumPy lacks come from ml_dtypes."""
 
     def __repr__(self) -> str:
         return self.name
@@ -56,14 +60,15 @@ class DType:
 
     @property
     def is_narrow_float(self) -> bool:
-        """Whether arithmetic on it is done in f32 and then rounded."""
+        """Whether it is a float of under 32 bits. Arithmetic on those is done in f32 and then rounded."""
         return self.is_float and self.bits < 32
 
     @property
     def range(self) -> tuple[int, int]:
         """The least and the greatest value of an integer type or of pred."""
         if self.kind is Kind.SIGNED:
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+            half = 1 << (self.bits - 1)
+            return -half, half - 1
         return 0, (1 << self.bits) - 1
 
 
@@ -72,6 +77,7 @@ def _all_dtypes() -> list[DType]:
         return np.dtype(getattr(ml_dtypes, name, name))
 
     widths = (1, 2, 4, 8, 16, 32, 64)
+    # Each begins with its width in bits.
     floats = ["4e2m1fn", "6e2m3fn", "6e3m2fn", "8e3m4", "8e4m3", "8e4m3b11fnuz", "8e4m3fn", "8e4m3fnuz"]
     floats += ["8e5m2", "8e5m2fnuz", "8e5m3fnu", "8e8m0fnu"]
     return [
@@ -100,25 +106,32 @@ def _named(name: str) -> DType:
 
 
 def signed(bits: int) -> DType:
+    """The signed integer type of a width."""
     return DTYPES[f"s{bits}"]
 
 
 def unsigned(bits: int) -> DType:
+    """The unsigned integer type of a width."""
     return DTYPES[f"u{bits}"]
 
 
 def real_part(dtype: DType) -> DType:
+    """The dtype of each part of a complex dtype. Any other dtype is returned as it is."""
     return {c64: f32, c128: f64}.get(dtype, dtype)
 
 
+def complex_of(dtype: DType) -> DType:
+    """The narrowest complex dtype whose parts can hold a float dtype."""
+    return c128 if dtype is f64 else c64
+
+
 def odd_double(exact: int | Decimal) -> float:
-    """A finite number as f64, rounded to odd. Rounding that to a narrower float is as good as rounding once."""
+    """A finite number as an f64, rounded to odd: if it is inexact, to the neighbour whose last bit is set.
+
+    This avoids double rounding. Rounding the result to a narrower float gives what rounding `exact` directly would.
+    """
     nearest = float(exact)
     is_odd = np.float64(nearest).view(np.uint64) & 1
     if is_odd or Decimal(nearest) == exact:
         return nearest
     return math.nextafter(nearest, math.inf if exact > Decimal(nearest) else -math.inf)
-
-
-def complex_of(dtype: DType) -> DType:
-    return c128 if dtype is f64 else c64

@@ -1,4 +1,4 @@
-"""The three ways to say no: a user's error, a bug of ours, and a refusal that is no failure at all."""
+"""The three kinds of failure: a user's `Error`, our own `CompilerBug`, and a `Refusal`, which is only a value."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -29,14 +29,16 @@ class Error(Exception):
         return "\n".join(self.paragraphs())
 
     def paragraphs(self) -> list[str]:
-        """The text of this error and of the first few others."""
+        """The text of this error and of the first few `others`, a paragraph for each."""
         lines = [f"{self.location}: {self.message}" if self.location else self.message]
         if self.location:
             lines += [f"  {line}" for line in self.location.excerpt()]
         lines += [f"  note: {note}" for note in self.notes]
-        shown, hidden = self.others[:_MOST_SHOWN], self.others[_MOST_SHOWN:]
-        rest = [f"and {len(hidden)} more"] if hidden else []
-        return ["\n".join(map(printable, lines)), *map(str, shown), *rest]
+        paragraphs = ["\n".join(map(printable, lines))]
+        paragraphs += map(str, self.others[:_MOST_SHOWN])
+        if len(self.others) > _MOST_SHOWN:
+            paragraphs.append(f"and {len(self.others) - _MOST_SHOWN} more")
+        return paragraphs
 
     def at(self, location: Location | None) -> "Error":
         """This error, placed at `location` unless it already has a place."""
@@ -44,19 +46,30 @@ class Error(Exception):
 
 
 def raise_all(errors: Iterable[Error]) -> None:
-    """Raise the errors, if there are any, as one: each once, in the order of their places."""
-    distinct = {(error.location[:3] if error.location else ("",), error.message): error for error in errors}
+    """Raise any errors as a single one, without duplicates and in source order."""
+
+    def file_line_column(error: Error) -> tuple[object, ...]:
+        return error.location[:3] if error.location else ("",)
+
+    distinct = {(file_line_column(error), error.message): error for error in errors}
     if distinct:
         first, *others = (distinct[key] for key in sorted(distinct))
         raise Error(first.message, first.location, first.notes, others)
 
 
 def refuse_all(obstacles: Mapping[str, Any]) -> None:
-    """Raise one error for all that cannot be run, if anything. Each comes with the first node that has it."""
-    if obstacles:
-        (obstacle, node), *others = obstacles.items()
-        notes = [f"nor {other}" + (f", at {at.location}" if at.location else "") for other, at in others]
-        raise Error(f"cannot run {obstacle}", node.location, notes)
+    """Raise one error that lists everything that a back end cannot run, if there is anything.
+
+    `obstacles` maps the description of each thing to the first node that has it.
+    """
+    if not obstacles:
+        return
+    (first, first_node), *others = obstacles.items()
+    notes = []
+    for obstacle, node in others:
+        place = f", at {node.location}" if node.location else ""
+        notes.append(f"nor {obstacle}{place}")
+    raise Error(f"cannot run {first}", first_node.location, notes)
 
 
 class CompilerBug(Exception):
@@ -72,7 +85,10 @@ class CompilerBug(Exception):
 
 
 class Refusal:
-    """Why something was not done. Most are never read, so the text is formatted only on demand."""
+    """The reason that a match, a fusion or a schedule step did not apply. It is returned, never raised.
+
+    A refusal is false, so a caller can test it with `if`. Most are never read, so the text is formatted on demand.
+    """
 
     __slots__ = ("details", "template")
 
@@ -91,5 +107,5 @@ class Refusal:
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 operand` or `2 operands`."""
+    """A number with its noun in the right form: `1 operand` or `2 operands`."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

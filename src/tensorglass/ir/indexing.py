@@ -1,4 +1,4 @@
-"""Moving between the index of an element and its position in row-major order."""
+"""Linearising and delinearising: between an element's index and its position in row-major order."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,17 @@ from tensorglass.ir.sizes import Index, Size, floor_divide, modulo, product, rec
 
 
 def row_major_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    """How many elements one step along each axis moves: `(12, 4, 1)` for the shape `(2, 3, 4)`."""
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    """The row-major position of the element at `index`."""
     return recombine(total(i * step for i, step in zip(index, row_major_strides(shape), strict=True)))
 
 
 def unflatten(position: Size, shape: Sequence[Size]) -> Index:
+    """The index of the element at a row-major position: the inverse of `flatten`."""
     index = []
     for extent in reversed(shape[1:]):
         index.append(modulo(position, extent))

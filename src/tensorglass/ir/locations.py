@@ -1,4 +1,4 @@
-"""Places in a user's files."""
+"""Source locations, and the excerpts with a caret that errors show."""
 
 from pathlib import PurePath
 from typing import NamedTuple
@@ -25,6 +25,7 @@ class Location(NamedTuple):
         return f"<Location {self}>"
 
     def without_column(self) -> str:
+        """The text of the location, to the precision of a line."""
         return str(self._replace(column=0))
 
     def excerpt(self) -> list[str]:
@@ -32,14 +33,21 @@ class Location(NamedTuple):
         if not (self.source and self.line):
             return []
         text = self.source.split("\n", self.line)[self.line - 1].rstrip().replace("\t", " ")
-        # One line of a dump can be megabytes long.
-        start = max(0, self.column - _EXCERPT_WIDTH * 3 // 4) if len(text) > _EXCERPT_WIDTH else 0
+
+        # One line of a dump can be megabytes long, so only a window around the column is shown.
+        start = 0
+        if len(text) > _EXCERPT_WIDTH:
+            start = max(0, self.column - _EXCERPT_WIDTH * 3 // 4)
+        end = start + _EXCERPT_WIDTH
         opening = "..." if start else ""
-        closing = "..." if len(text) > start + _EXCERPT_WIDTH else ""
-        shown = opening + text[start : start + _EXCERPT_WIDTH] + closing
-        indent = len(printable(opening + text[start : self.column - 1]))
-        caret = [f"{' ' * len(str(self.line))} | {' ' * indent}^"] if self.column else []
-        return [f"{self.line} | {shown}", *caret]
+        closing = "..." if len(text) > end else ""
+        lines = [f"{self.line} | {opening}{text[start:end]}{closing}"]
+
+        if self.column:
+            gutter = " " * len(str(self.line))
+            indent = " " * len(printable(opening + text[start : self.column - 1]))
+            lines.append(f"{gutter} | {indent}^")
+        return lines
 
 
 def printable(text: str) -> str:
@@ -50,6 +58,6 @@ def printable(text: str) -> str:
 
 
 def without_folder(place: str) -> str:
-    """From the text of a location, whose name may have slashes too."""
+    """The text of a location without its file's folder. The name in brackets keeps any slashes."""
     file, bracket, name = place.partition(" (")
     return PurePath(file).name + bracket + name

@@ -1,11 +1,13 @@
-"""Loop kernels: statements over flat buffers.
+"""The loop IR: kernels, made of statements over flat buffers.
 
     statement = Node | Store | Prefetch | Local | For | If | Barrier | Shuffle
 
-A node in a block is a scalar that is computed at that point, and is visible to the rest of the block.
-Two ops exist only here: `load` reads a buffer, and `index` makes a number of an index.
+A node in a block is a scalar that is computed at that point, and is visible to the rest of the block. Scalars use
+the elementwise ops of graphs, and two more: `load` reads a buffer, and `index` turns an index into a number.
+An index is a symbolic `Size`, not a node, so that strides and bounds can be read off it.
 
-A kernel means what it does when every loop runs in order. Modes, spaces and barriers only say how a machine gets there.
+A kernel's meaning is what it does when every loop runs in order. Modes, spaces and barriers only say how a machine
+gets that result.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ from tensorglass.ir.types import TensorType
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory for one tensor, in row-major order. It is indexed by position."""
+    """Memory for one tensor, in row-major order. It is indexed by flat position, and compares by identity."""
 
     name: str
     type: TensorType
@@ -33,7 +35,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Clamped(Atom):
-    """An index that comes from data: an integer node, clamped so that it is in bounds whatever it is."""
+    """A data-dependent index, as in a gather: the value of an integer node, clamped to `0..highest`.
+
+    The clamp takes the place of a bounds check, so no input can lead outside a buffer.
+    """
 
     node: Node
     highest: Size
@@ -51,9 +56,11 @@ class Clamped(Atom):
 
 
 MOST_LANES = 256
+"""The greatest extent of a vector loop."""
 MOST_THREADS = 1024
-"""In one block of a GPU."""
+"""The most threads in one block of a GPU."""
 WARP = 32
+"""The threads of a GPU that run in lockstep, and can exchange registers."""
 
 
 class Mode(StrEnum):
@@ -66,9 +73,9 @@ class Mode(StrEnum):
     PARALLEL = "parallel"
     """On any thread and in any order. Such loops are the outermost of their kernel."""
     BLOCK = "block"
-    """Likewise, as the blocks of a GPU."""
+    """In any order, as the blocks of a GPU. Such loops are outermost too."""
     THREAD = "thread"
-    """All at once, as the threads of one block. Such loops lie just inside one another."""
+    """All at once, as the threads of one block. Such loops are perfectly nested."""
 
     @property
     def is_outermost(self) -> bool:
@@ -76,17 +83,20 @@ class Mode(StrEnum):
 
 
 class Space(StrEnum):
-    """Where a buffer that the threads of a block have in common is kept."""
+    """The GPU's memory space for a buffer that is declared outside the thread loops of a block."""
 
     LOCAL = "local"
     """In ordinary memory, as is every other buffer that a kernel declares."""
     SHARED = "shared"
+    """In the block's shared memory, on the chip."""
     PRIVATE = "private"
     """Each thread touches only its own part, and holds that in registers."""
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
+    """The statement `buffer[index] = value`."""
+
     buffer: Buffer
     index: Size
     value: Node
@@ -103,7 +113,7 @@ class Prefetch:
 
 @dataclass(frozen=True, eq=False)
 class Local:
-    """Declares a buffer, with nothing in it yet, for the rest of the block."""
+    """The declaration of an uninitialised buffer, which lives for the rest of the block."""
 
     buffer: Buffer
     space: Space = Space.LOCAL
@@ -111,12 +121,12 @@ class Local:
 
 @dataclass(frozen=True, eq=False)
 class Barrier:
-    """No thread of a block goes on until all have come this far."""
+    """A point that all threads of a block must reach before any goes on."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shuffle:
-    """Row `n` of the target becomes row `n xor distance` of the source. A warp does this in its registers."""
+    """A butterfly shuffle, `target[n] = source[n ^ distance]` for each row `n`, done in a warp's registers."""
 
     target: Buffer
     source: Buffer
@@ -125,16 +135,19 @@ class Shuffle:
 
 @dataclass(frozen=True, eq=False)
 class For:
-    """Runs `variable` from 0 up to `extent`, which is less than the variable's own in a last tile."""
+    """A counted loop: `for variable in range(extent)`."""
 
     variable: Symbol
     extent: Size
+    """The trip count. In a partial last tile it is less than the extent that the variable declares."""
     mode: Mode
     body: Block
 
 
 @dataclass(frozen=True, eq=False)
 class If:
+    """A block that runs only where a scalar `pred` is true. There is no `else`."""
+
     condition: Node
     body: Block
 
@@ -145,13 +158,18 @@ Block: TypeAlias = tuple[Statement, ...]
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Reads its inputs and fills its outputs. A buffer that is both is updated in place."""
+    """A procedure of explicit loops, which reads its input buffers and fills its output buffers."""
 
     name: str
+    """Its key in `Module.kernels`, without the `@`."""
     inputs: tuple[Buffer, ...]
+    """The buffers of the operands of the node that calls it."""
     outputs: tuple[Buffer, ...]
+    """The buffers of the results. One that is also an input is updated in place."""
     body: Block
+    """Its statements. Each scalar node comes before those that use it."""
     location: Location | None = None
+    """The place in the user's program that errors point to."""
 
     def __str__(self) -> str:
         return printed("kernel", self)
@@ -166,13 +184,13 @@ class Kernel:
 
 
 def loop_variable(name: str, extent: Size) -> Symbol:
-    """With as tight a range as can be stated without the variables of other loops."""
+    """The induction variable of a loop, with the tightest range that mentions no other loop's variable."""
     highest = interval(extent)[1]
     return Symbol(name, int(highest) if highest < float("inf") else greatest(extent))
 
 
 def statements_in(block: Iterable[Statement]) -> Iterator[Statement]:
-    """Every statement, at any depth."""
+    """Every statement of a block at any depth, in pre-order."""
     for statement in block:
         yield statement
         if isinstance(statement, For | If):
@@ -180,26 +198,41 @@ def statements_in(block: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def loaded_by(block: Iterable[Statement]) -> list[Buffer]:
-    each = (x for x in statements_in(block) if isinstance(x, Shuffle) or (isinstance(x, Node) and x.op == "load"))
-    return list(dict.fromkeys(x.source if isinstance(x, Shuffle) else x.attributes["buffer"] for x in each))
+    """The buffers that a block reads, in the order of their first use."""
+    buffers = []
+    for statement in statements_in(block):
+        if isinstance(statement, Shuffle):
+            buffers.append(statement.source)
+        elif isinstance(statement, Node) and statement.op == "load":
+            buffers.append(statement.attributes["buffer"])
+    return list(dict.fromkeys(buffers))
 
 
 def stored_by(block: Iterable[Statement]) -> list[Buffer]:
-    each = (x for x in statements_in(block) if isinstance(x, Shuffle | Store))
-    return list(dict.fromkeys(x.target if isinstance(x, Shuffle) else x.buffer for x in each))
+    """The buffers that a block writes, in the order of their first use."""
+    buffers = []
+    for statement in statements_in(block):
+        if isinstance(statement, Shuffle):
+            buffers.append(statement.target)
+        elif isinstance(statement, Store):
+            buffers.append(statement.buffer)
+    return list(dict.fromkeys(buffers))
 
 
 def peeled(block: Block, is_wanted: Callable[[Mode], bool]) -> tuple[list[For], Block]:
-    """The loops of some modes that lie just inside one another, and what is inside them all."""
+    """The perfectly nested loops at the top of a block whose modes are wanted, and the body inside them."""
     loops = []
-    while len(block) == 1 and isinstance(loop := block[0], For) and is_wanted(loop.mode):
+    while len(block) == 1:
+        loop = block[0]
+        if not (isinstance(loop, For) and is_wanted(loop.mode)):
+            break
         loops.append(loop)
         block = loop.body
     return loops, block
 
 
 def symbols_of(kernel: Kernel) -> set[Atom]:
-    """The symbolic sizes in it."""
+    """The symbolic sizes that a kernel needs from its caller: every symbol in it but the loop variables."""
     found: list[Size] = [extent for buffer in kernel.buffers for extent in buffer.type.shape]
     for statement in statements_in(kernel.body):
         match statement:
@@ -207,8 +240,9 @@ def symbols_of(kernel: Kernel) -> set[Atom]:
                 found.append(index)
             case Local(buffer):
                 found += buffer.type.shape
-    found += [x.highest for size in found for x in leaves(size) if isinstance(x, Clamped)]
-    return {x for size in found for x in leaves(size) if isinstance(x, Symbol) and x.extent is None}
+    found += [atom.highest for size in found for atom in leaves(size) if isinstance(atom, Clamped)]
+    atoms = {atom for size in found for atom in leaves(size)}
+    return {atom for atom in atoms if isinstance(atom, Symbol) and atom.extent is None}
 
 
 def nodes_in(index: Size) -> tuple[Node, ...]:
@@ -218,28 +252,37 @@ def nodes_in(index: Size) -> tuple[Node, ...]:
 
 
 def load(buffer: Buffer, index: Size, mask: Node | None = None) -> Node:
-    """One element of a buffer. Where `mask` is false, memory is not touched and the result is zero."""
+    """A node that reads one element. Where `mask` is false, memory is not touched and the result is zero.
+
+    The nodes inside the index are also its operands, so that walks of the graph find them.
+    """
     attributes = {"buffer": buffer, "index": index, "masked": mask is not None}
     operands = nodes_in(index) if mask is None else (mask, *nodes_in(index))
     return Node("load", operands, attributes, TensorType(buffer.type.dtype))
 
 
 def mask_of(node: Node) -> Node | None:
+    """The mask of a load, if it has one."""
     return node.operands[0] if node.attributes["masked"] else None
 
 
 def index_value(index: Size, dtype: dtypes.DType) -> Node:
+    """A node whose value is an index, as an integer of `dtype`."""
     return Node("index", nodes_in(index), {"index": index}, TensorType(dtype))
 
 
 class Substitution:
-    """Rewrites scalar nodes and the indices in them, for new values of symbols and of nodes."""
+    """A replacement of symbols and nodes throughout scalar expressions, and the indices inside them.
+
+    Results are memoised, so a node that was shared stays shared.
+    """
 
     def __init__(self, symbols: Mapping[Atom, Size], nodes: Mapping[Node, Node] | None = None) -> None:
         self._symbols = symbols
         self._nodes = dict(nodes or {})
 
     def index(self, index: Size) -> Size:
+        """An index after the substitution."""
         clamped: dict[Atom, Size] = {
             atom: Clamped(self.node(atom.node), atom.highest).size
             for atom in leaves(index)
@@ -248,15 +291,17 @@ class Substitution:
         return substitute(index, {**self._symbols, **clamped} if clamped else self._symbols)
 
     def node(self, root: Node) -> Node:
+        """An expression after the substitution."""
         for node in post_order([root], self._nodes):
             self._nodes[node] = self.rewritten(node)
         return self._nodes[root]
 
     def define(self, old: Node, new: Node) -> None:
+        """Replace `old` by `new` from now on."""
         self._nodes[old] = new
 
     def rewritten(self, node: Node) -> Node:
-        """One node, whose operands have been rewritten."""
+        """A single node after the substitution. Its operands must have been through it already."""
         if node.op == "index":
             return index_value(self.index(node.attributes["index"]), node.dtype)
         if node.op == "load":

@@ -1,4 +1,4 @@
-"""A whole program."""
+"""The module: a whole program, and the queries on its call graph."""
 
 from __future__ import annotations
 
@@ -19,18 +19,29 @@ from tensorglass.ir.types import DataType, Type, TypeDefinition
 from tensorglass.ir.weights import StoredArray, read_together
 
 _MOST_INSTANCES = 12
+"""A data type that holds more instances of itself than this is taken to grow without end."""
 
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """Graph functions, loop kernels and data types by name. One function is the entry."""
+    """A whole program: graph functions, loop kernels and data types by name. One function is the entry.
+
+    Every stage of the compiler is an immutable module, and prints as `.tg` text. Functions and kernels share one
+    namespace and are referred to by name, so replacing a function does not touch its callers.
+    """
 
     name: str
+    """A label for people, such as the name in the header of an HLO dump."""
     functions: Mapping[str, Function]
+    """The graph functions, each under its own name."""
     entry_name: str
+    """The function that runs when the program is called."""
     kernels: Mapping[str, Kernel] = field(default_factory=dict)
+    """The loop kernels, which lowering made or a user wrote. Nodes refer to them as they do to functions."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Facts about the whole program, such as HLO's header, ONNX's opsets and the conditions on its sizes."""
     types: Mapping[str, TypeDefinition] = field(default_factory=dict)
+    """The definitions of its algebraic data types."""
 
     def __eq__(self, other: object) -> bool:
         """Modules are equal if their text is, constants included."""
@@ -46,7 +57,7 @@ class Module:
         return f"<Module {self.name} of {len(self.functions)} functions and {len(self.kernels)} kernels>"
 
     def _repr_svg_(self) -> str:
-        """For notebooks."""
+        """The drawing that a notebook shows."""
         return printed("svg", self)
 
     @property
@@ -55,17 +66,19 @@ class Module:
 
     @cached_property
     def constructors(self) -> Mapping[str, TypeDefinition]:
+        """The data type that each constructor belongs to."""
         return {name: definition for definition in self.types.values() for name in definition.constructors}
 
     def types_within(self, type: Type) -> list[Type]:
-        """The type itself, and all that a value of it may hold."""
+        """The type and every type that a value of it may hold, looking into the fields of data types."""
         found = [type]
-        for whole in found:
+        for whole in found:  # a worklist, which grows during the loop
             parts = whole.parts
             if isinstance(whole, DataType):
                 definition = self.types[whole.name]
-                parts = tuple(x for name in definition.constructors for x in definition.fields(name, whole))
-                if sum(isinstance(x, DataType) and x.name == whole.name for x in found) > _MOST_INSTANCES:
+                parts = tuple(part for name in definition.constructors for part in definition.fields(name, whole))
+                instances = sum(isinstance(other, DataType) and other.name == whole.name for other in found)
+                if instances > _MOST_INSTANCES:
                     raise Error(f"{type} holds ever larger types", definition.location)
             found += [part for part in dict.fromkeys(parts) if part not in found]
         return found
@@ -83,45 +96,53 @@ class Module:
         return printed("hlo", self)
 
     def map_functions(self, change: Callable[[Function], Function]) -> Module:
+        """The module with each function replaced by `change(function)`, under the same name."""
         return replace(self, functions={name: change(function) for name, function in self.functions.items()})
 
     def cycles(self, roots: Iterable[str] | None = None) -> Iterator[list[Function]]:
-        """The functions that `roots` reach (by default, all), in groups that reach one another.
+        """The strongly connected components of the call graph, callees first.
 
-        Each group comes after those that it refers to. This is Tarjan's algorithm.
+        Only functions that `roots` reach are visited; by default, all. This is Tarjan's algorithm with an explicit
+        stack, in which a function's position in `pending` serves as its index.
         """
-        open_functions: list[Function] = []
-        lowest: dict[str, float] = {}
-        stack = [("", 0, iter(self.functions if roots is None else roots))]
+        pending: list[Function] = []  # visited, but not yet in a component
+        low_link: dict[str, float] = {}  # the earliest position that a function reaches, or inf once it is done
+        stack = [("", 0, iter(self.functions if roots is None else roots))]  # a virtual caller of all the roots
         while stack:
             name, position, callees = stack[-1]
             for callee in callees:
-                if callee in self.functions and callee not in lowest:
-                    lowest[callee] = len(open_functions)
-                    stack.append((callee, len(open_functions), iter(self.functions[callee].references)))
-                    open_functions.append(self.functions[callee])
+                if callee in self.functions and callee not in low_link:
+                    low_link[callee] = len(pending)
+                    stack.append((callee, len(pending), iter(self.functions[callee].references)))
+                    pending.append(self.functions[callee])
                     break
             else:
                 stack.pop()
                 if not stack:
                     return
-                reached = (lowest.get(callee, inf) for callee in self.functions[name].references)
-                lowest[name] = min([position, *reached])
-                if lowest[name] == position:
-                    group, open_functions[position:] = open_functions[position:][::-1], []
-                    lowest.update((function.name, inf) for function in group)
-                    yield group
+                reached = (low_link.get(callee, inf) for callee in self.functions[name].references)
+                low_link[name] = min([position, *reached])
+                if low_link[name] == position:
+                    component = pending[position:][::-1]
+                    del pending[position:]
+                    low_link.update((function.name, inf) for function in component)
+                    yield component
 
     def callees_first(self, roots: Iterable[str] | None = None) -> Iterator[Function]:
         """Each function after those that it refers to, as far as recursion allows."""
         return (function for group in self.cycles(roots) for function in group)
 
     def recursive_names(self) -> set[str]:
-        groups = (group for group in self.cycles() if len(group) > 1 or group[0].name in group[0].references)
-        return {function.name for group in groups for function in group}
+        """The names of the functions that call themselves, directly or through others."""
+        names: set[str] = set()
+        for component in self.cycles():
+            first = component[0]
+            if len(component) > 1 or first.name in first.references:
+                names.update(function.name for function in component)
+        return names
 
     def pruned(self) -> Module:
-        """Without the functions and kernels that the entry never reaches."""
+        """The module without the functions and kernels that the entry never reaches."""
         functions = {function.name: function for function in self.callees_first([self.entry_name])}
         used = {name for function in functions.values() for name in function.references}
         kernels = {name: kernel for name, kernel in self.kernels.items() if name in used}
@@ -135,16 +156,18 @@ class Module:
             return self
         read_together(stored)
 
+        def read(part: Any) -> Any:
+            return np.asarray(part) if isinstance(part, StoredArray) else part
+
         def with_arrays(node: Node) -> Node:
             if not _stored_arrays(node):
                 return node
-            attributes = map_parts(node.attributes, lambda x: np.asarray(x) if isinstance(x, StoredArray) else x)
-            return replace(node, attributes=attributes)
+            return replace(node, attributes=map_parts(node.attributes, read))
 
         return self.map_functions(lambda function: function.mapped(with_arrays))
 
     def fresh_names(self) -> Names:
-        """For new functions and kernels."""
+        """A generator of names for new functions and kernels, which avoids those of the module."""
         return Names().take([*self.functions, *self.kernels])
 
 

@@ -1,4 +1,13 @@
-"""Loop nests before scheduling: what is computed at each point of some axes, but not in what order."""
+"""Loop nests before scheduling: what is computed at each point of an iteration space, but not in what order.
+
+This is the algorithm, in Halide's sense. A matrix product is one `Nest`:
+
+    axes     i and j are free, and k is reduced
+    fold     total = 0, and then for each k: total = total + a[i, k] * b[k, j]
+    writes   c[i, j] = total
+
+A schedule then tiles, orders and vectorises the axes, and lowering makes the `Kernel` of `loops.py`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,18 +20,20 @@ from tensorglass.ir.sizes import Size, Symbol
 
 
 class Role(StrEnum):
-    """What the points along an axis have to do with each other, which limits how it is scheduled."""
+    """The dependence between the iterations along an axis, which limits how it may be scheduled."""
 
     FREE = "free"
-    """Nothing."""
+    """They are independent, so they may run in any order or at once."""
     ORDERED = "ordered"
     """They may touch the same memory, so they run in order."""
     REDUCED = "reduced"
-    """They are folded into one value."""
+    """They are folded into one accumulator."""
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One dimension of an iteration space: a loop variable, which knows its extent, and its role."""
+
     symbol: Symbol
     role: Role
 
@@ -38,6 +49,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Write:
+    """The store `buffer[index] = value` of a nest. With a `guard`, it happens only where that is true."""
+
     buffer: Buffer
     index: Size
     value: Node
@@ -45,33 +58,34 @@ class Write:
 
     @property
     def roots(self) -> tuple[Node, ...]:
-        """The nodes that must be computed before it."""
-        return (self.value, *nodes_in(self.index), *([self.guard] if self.guard else []))
+        """The nodes that must be computed before the store."""
+        roots = (self.value, *nodes_in(self.index))
+        return (*roots, self.guard) if self.guard else roots
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Over the reduced axes, `totals` start as `initial` and become `updated` at each point.
-
-    The totals are placeholders. In `updated` they stand for the running values, and in the writes
-    of the nest for the final ones.
-    """
+    """A reduction over the reduced axes of a nest, with one or more accumulators."""
 
     totals: tuple[Node, ...]
+    """A placeholder for each accumulator: its running value in `updated`, and its final value in the writes."""
     initial: tuple[Node, ...]
+    """The value that each accumulator starts with."""
     updated: tuple[Node, ...]
+    """The value of each accumulator after one more point."""
     identity: Node | None = None
-    """Set when `updated` is `op(total, term)` for an op that allows the terms in any order."""
+    """The op's identity element, if `updated` is `op(total, term)` and the terms may come in any order."""
 
     @property
     def term(self) -> Node:
+        """What each point contributes, in a fold that has an identity."""
         assert self.identity
         return self.updated[0].operands[1]
 
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """At each point of the axes that are not reduced, finish the fold and then do all the writes."""
+    """A perfect loop nest. At each point of the axes that are not reduced, it runs the fold and then the writes."""
 
     axes: tuple[Axis, ...]
     writes: tuple[Write, ...]
@@ -79,17 +93,18 @@ class Nest:
 
     @cached_property
     def repeated(self) -> tuple[Node, ...]:
-        """The nodes that are computed at every point of the reduced axes."""
+        """The nodes of the reduction's body, which are computed at every point of the reduced axes."""
         return tuple(post_order(self.fold.updated)) if self.fold else ()
 
     @cached_property
     def final(self) -> tuple[Node, ...]:
-        """The nodes that are computed once for each write."""
+        """The nodes outside the reduction's body: the initial values and the epilogue."""
         roots = [root for write in self.writes for root in write.roots]
-        return tuple(post_order([*(self.fold.initial if self.fold else ()), *roots]))
+        initial = self.fold.initial if self.fold else ()
+        return tuple(post_order([*initial, *roots]))
 
     def indices(self) -> Iterator[Size]:
-        """Every index that it loads at, stores at or computes with."""
+        """Every index that the nest loads at, stores at or computes with."""
         yield from (write.index for write in self.writes)
         for node in self.repeated + self.final:
             if node.op in ("load", "index"):
@@ -98,12 +113,13 @@ class Nest:
 
 @dataclass(frozen=True, eq=False)
 class Algorithm:
-    """The nests of one kernel, which run one after another."""
+    """A kernel before scheduling: its buffers, and the nests that run one after another."""
 
     name: str
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     temporaries: tuple[Buffer, ...]
+    """The buffers that carry values from one nest to a later one, and that no caller sees."""
     nests: tuple[Nest, ...]
     row: Axis | None = None
-    """An axis that all nests share. Then they run a row at a time, and a temporary holds one row."""
+    """An outer axis that all nests share. If there is one, they run a row at a time, and a temporary holds one row."""

@@ -1,4 +1,13 @@
-"""Graphs: immutable nodes, and functions that put them in order."""
+"""The graph IR: immutable nodes in SSA form, and functions that list them in topological order.
+
+    def @f(%x: f32[4]) {      a Function, whose parameter %x is a Node too
+      %y = add(%x, %x)        Node("add", operands=(x, x), name="y")
+      return %y
+    }
+
+A node is both an operation and the one value that it yields; several results are a tuple. A node points only to its
+operands, so a pass never edits a graph. It builds new nodes, and shares those that did not change.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +27,25 @@ from tensorglass.ir.types import UNKNOWN, FunctionType, TensorType, Type
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
-    """One op applied to operands. Nodes compare by identity."""
+    """One op applied to operands, and the value that results.
+
+    Nodes are immutable, and compare and hash by identity: two that look alike stay distinct until CSE merges them.
+    """
 
     op: str
+    """The name of a primitive such as `add`, or of a foreign or unknown op. The IR gives it no meaning."""
     operands: tuple[Node, ...] = ()
+    """The nodes whose values it uses. In a `Function`, they all belong to that function."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """Never changed once the node exists: nodes with equal attributes may share one mapping."""
+    """The op's compile-time arguments. They are never changed, so nodes may share one mapping."""
     type: Type = UNKNOWN
+    """The type of its value. It is `UNKNOWN` if none was written, until `check` has inferred it."""
     name: str = ""
+    """A hint for printing, which may be empty or repeated. `Function.names` gives distinct ones."""
     location: Location | None = None
+    """The place in the user's file or model that errors and profiles point to."""
     origin: Origin | None = None
-    """Where it came from. Only nodes inside the compiler have one."""
+    """Its provenance through the passes. Only nodes inside the compiler have one."""
 
     def __str__(self) -> str:
         return printed("node", self)
@@ -51,7 +68,7 @@ class Node:
         return self.tensor.shape
 
     def with_operands(self, operands: Iterable[Node]) -> Node:
-        """The same node on other operands. It is this very node if none differs."""
+        """A copy of the node with other operands, or the node itself if none differs."""
         operands = tuple(operands)
         if operands == self.operands:
             return self
@@ -60,19 +77,28 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A sequence of nodes in which each comes after its operands."""
+    """A graph with parameters and one result, stored as a list in which each node follows its operands.
+
+    A function is closed: no operand lies outside it. It has no nested blocks either. The body of a loop or a branch is
+    another function of the module, which an attribute names with a `Reference`.
+    """
 
     name: str
+    """Its key in `Module.functions`, without the `@`."""
     parameters: tuple[Node, ...]
+    """Its `parameter` nodes, in the order of the arguments."""
     nodes: tuple[Node, ...]
-    """All of them, the parameters included."""
+    """Every node in topological order, the parameters included. Some may be dead."""
     result: Node
+    """The node whose value it returns."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Facts about the function as a whole, which are kept from its source and printed back."""
     location: Location | None = None
+    """Where it was defined."""
     returns: Type = UNKNOWN
     """The result type as it was written, for `check` to verify."""
     is_local: bool = False
-    """Whether it was written inside another: as a branch, a case or a closure."""
+    """Whether it was lifted out of another, as a branch, a case or a closure: see `scopes.py`."""
 
     def __str__(self) -> str:
         return printed("function", self)
@@ -82,6 +108,7 @@ class Function:
 
     @property
     def type(self) -> FunctionType:
+        """The signature. Until the result has been inferred, its type is the one that was written."""
         result = self.returns if self.result.type is UNKNOWN else self.result.type
         return FunctionType(tuple(node.type for node in self.parameters), result)
 
@@ -101,7 +128,7 @@ class Function:
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:
-        """For each node, those that have it as an operand: once for each such operand."""
+        """The def-use index: for each node, the nodes that use it. A user is listed once for each use."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for operand in node.operands:
@@ -110,12 +137,15 @@ class Function:
 
     @cached_property
     def names(self) -> Mapping[Node, str]:
-        """A distinct name for each node, which is its own unless an earlier node has that."""
+        """A distinct name for each node. A node keeps its own unless an earlier one has taken it."""
         names = Names(reserved={node.name for node in self.nodes})
         return {node: names.fresh(node.name) for node in dict.fromkeys(self.parameters + self.nodes)}
 
     def mapped(self, change: Callable[[Node], Node]) -> Function:
-        """Put each node's `change` in its place. It is given the node with its operands already changed."""
+        """The function with each node replaced, one for one, by `change(node)`.
+
+        `change` sees a node whose operands have been replaced already. If no node changes, this function is returned.
+        """
         new: dict[Node, Node] = {}
         for node in self.nodes:
             new[node] = change(node.with_operands(new[operand] for operand in node.operands))
@@ -125,12 +155,18 @@ class Function:
         return replace(self, parameters=parameters, nodes=tuple(new.values()), result=new[self.result])
 
     def rebuilt(self, change: Callable[[Node], Node]) -> Function:
-        """Like `mapped`, but a node may become an earlier one or several, and what dies is dropped."""
+        """The function with each node replaced by `change(node)`, and dead nodes removed.
+
+        Unlike in `mapped`, a replacement may be an earlier node, or the root of several new ones.
+        """
         mapped = self.mapped(change)
         return self.with_body(mapped.parameters, mapped.result, mapped.nodes)
 
     def with_body(self, parameters: Sequence[Node], result: Node, order: Iterable[Node] = ()) -> Function:
-        """A function like this one that has only what `result` needs, as far as possible in `order`."""
+        """A copy of the function with a new graph: the parameters, and the nodes that `result` depends on.
+
+        Nodes keep their places in `order` as far as their dependences allow.
+        """
         needed = set(post_order([result]))
         nodes = post_order([*parameters, *(node for node in order if node in needed), result])
         return replace(self, parameters=tuple(parameters), nodes=tuple(nodes), result=result, returns=UNKNOWN)
@@ -138,6 +174,8 @@ class Function:
 
 @dataclass(frozen=True, eq=False)
 class Let:
+    """A binding `let name = value in body`: a view that `Function.body` builds for users. No pass sees one."""
+
     name: str
     value: Node
     body: Let | Node
@@ -151,10 +189,15 @@ class Let:
 
 
 class Names:
-    """Hands out distinct names, also from those of `outer`. Those that it makes up avoid `reserved`."""
+    """A generator of unique names: `x`, `x_1`, `x_2`, or `0`, `1`, `2` where no name is preferred.
+
+    Names that the enclosing scope `outer` has taken are avoided too. A `reserved` name is given to whoever asks for
+    exactly that, but is never made up.
+    """
 
     def __init__(self, reserved: Container[str] = (), outer: Names | None = None) -> None:
-        self._reserved, self._outer = reserved, outer
+        self._reserved = reserved
+        self._outer = outer
         self._taken: set[str] = set()
         self._next_number: dict[str, int] = dict(outer._next_number) if outer else {}
 
@@ -162,10 +205,12 @@ class Names:
         return name in self._taken or (self._outer is not None and name in self._outer)
 
     def take(self, names: Iterable[str]) -> Names:
+        """Mark names as used, and return this generator."""
         self._taken.update(names)
         return self
 
     def fresh(self, wish: str) -> str:
+        """Take an unused name: `wish` itself if it is free, and otherwise `wish` with a number."""
         name = wish
         while not name or name in self or (name != wish and name in self._reserved):
             number = self._next_number.get(wish, 1 if wish else 0)
@@ -176,11 +221,15 @@ class Names:
 
 
 def parameter(number: int, type: Type, name: str = "", location: Location | None = None) -> Node:
+    """The node for the argument at position `number` of a function."""
     return Node("parameter", (), {"number": number}, type, name, location)
 
 
 def post_order(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Node]:
-    """The roots and all that they depend on, operands first, leaving out what is `known`."""
+    """The roots and all that they depend on, each once and after its operands.
+
+    The walk does not enter `known` nodes. It keeps its own stack, since a graph may be too deep to recurse on.
+    """
     seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:

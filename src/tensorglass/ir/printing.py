@@ -23,4 +23,5 @@ def prints(form: Form) -> Callable[[Printer], Printer]:
 
 
 def printed(form: Form, *arguments: Any) -> str:
+    """The text that the registered printer of a form gives for `arguments`."""
     return _PRINTERS[form](*arguments)

@@ -1,8 +1,13 @@
-"""Sizes and indices: an integer, or a polynomial over symbols, floor division, min and max.
+"""Symbolic sizes and index arithmetic.
 
-Every operation returns a canonical form, and a constant is always a plain `int`, so `==` is a
-useful test of equality. A loop variable is a symbol that knows its extent. That is what lets
-`(8*i + j) // 8` become `i`, and so what turns a chain of views into plain strides.
+    size = int | Polynomial                    a sum of monomials with integer coefficients
+    atom = Symbol | Dynamic | Apply            the factors of a monomial; `Apply` is `//`, `%`, `min` and the like
+
+Every operation returns a canonical form, and a constant is always a plain `int`. So sizes that are `==` are equal,
+though equal sizes need not be `==`. The queries on bounds are conservative too: False means "not proved".
+
+An index is a size as well, since a loop variable is a symbol that knows its extent. Range analysis then simplifies
+`(8*i + j) // 8` to `i` when `j < 8`, which is what turns a chain of views into plain strides.
 """
 
 from __future__ import annotations
@@ -15,44 +20,50 @@ from typing import TypeAlias
 from tensorglass.ir.caching import cached_property
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
+"""A product of atoms, sorted by their text, in which a power repeats its atom. The empty one is the constant 1."""
 Interval: TypeAlias = tuple[float, float]
+"""An inclusive lower and upper bound. Each is an integer or an infinity."""
 
 
 class Atom:
-    """A factor that polynomial arithmetic cannot look into."""
+    """A factor that polynomial arithmetic treats as opaque. Subclasses are frozen dataclasses that compare by value."""
 
     @property
     def interval(self) -> Interval:
-        """Numbers that the value lies between."""
+        """Numeric bounds on the value."""
         return 0, math.inf
 
     @property
     def greatest(self) -> Size:
-        """An upper bound that is free of loop variables."""
+        """A symbolic upper bound that is free of loop variables."""
         return self.size
 
     @cached_property
     def size(self) -> Polynomial:
+        """The atom as a polynomial, which is what arithmetic works on."""
         return Polynomial({(self,): 1})
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Without what is cached, which refers back to the atom."""
+        """Pickle only the fields, since the cached properties refer back to the atom."""
         return type(self), tuple(getattr(self, name) for name in getattr(self, "__match_args__", ()))
 
 
 @dataclass(frozen=True)
 class Symbol(Atom):
-    """A size that is given when the program is called or, with an extent, a loop variable."""
+    """A named non-negative integer: a size that each call supplies, or a loop variable."""
 
     name: str
     extent: Size | None = None
+    """For a loop variable, its exclusive upper bound. A size that the call supplies has none."""
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def interval(self) -> Interval:
-        return 0, math.inf if self.extent is None else max(0, interval(self.extent)[1] - 1)
+        if self.extent is None:
+            return 0, math.inf
+        return 0, max(0, interval(self.extent)[1] - 1)
 
     @property
     def greatest(self) -> Size:
@@ -75,7 +86,10 @@ class Dynamic(Atom):
 
 @dataclass(frozen=True)
 class Apply(Atom):
-    """One of `FUNCTIONS`, on arguments for which it does not simplify."""
+    """An application of one of `FUNCTIONS` that does not simplify, such as `n // 4` or `min(n, 8)`.
+
+    Build one through the function itself, such as `floor_divide`, which keeps the form canonical.
+    """
 
     function: str
     arguments: tuple[Size, ...]
@@ -87,7 +101,7 @@ class Apply(Atom):
     def _text(self) -> str:
         if self.function.isidentifier():
             return f"{self.function}({', '.join(map(str, self.arguments))})"
-        left, right = (str(x) if _is_simple(x) else f"({x})" for x in self.arguments)
+        left, right = map(_operand_text, self.arguments)
         return f"{left} {self.function} {right}"
 
     @cached_property
@@ -101,9 +115,11 @@ class Apply(Atom):
             case "%":
                 return 0, max(0, highs[1] - 1)
             case "//":
-                least = _floor(lows[0], max(1, lows[1] if lows[0] < 0 else highs[1]))
-                return least, _floor(highs[0], max(1, lows[1] if highs[0] >= 0 else highs[1]))
-        return 0, 64
+                # The least divisor takes a quotient furthest from zero, and the greatest takes it nearest.
+                for_low = lows[1] if lows[0] < 0 else highs[1]
+                for_high = lows[1] if highs[0] >= 0 else highs[1]
+                return _floor(lows[0], max(1, for_low)), _floor(highs[0], max(1, for_high))
+        return 0, 64  # bit_length
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -120,7 +136,11 @@ class Apply(Atom):
 
 
 class Polynomial:
-    """A sum of products of atoms with integer coefficients. It is never just a constant."""
+    """A size that is not a constant: a sum of monomials with integer coefficients.
+
+    `terms` maps each monomial to its coefficient, so `2*m*n + 3` is `{(m, n): 2, (): 3}`. No coefficient is zero, some
+    monomial has an atom, and the mapping is never changed. Python's operators work on any mix of polynomials and ints.
+    """
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms
@@ -180,22 +200,27 @@ class Polynomial:
     def _text(self) -> str:
         def rank(term: tuple[Monomial, int]) -> tuple[object, ...]:
             monomial, coefficient = term
+            # Positive terms come first, then those of higher degree, and then the larger.
             return coefficient < 0, -len(monomial), -abs(coefficient), tuple(map(str, monomial))
 
-        text = "".join(
-            f" {'-' if coefficient < 0 else '+'} {_term_text(monomial, coefficient)}"
-            for monomial, coefficient in sorted(self.terms.items(), key=rank)
-        )
-        return text[3:] if text[1] == "+" else "-" + text[3:]
+        text = ""
+        for monomial, coefficient in sorted(self.terms.items(), key=rank):
+            if coefficient < 0:
+                text += " - " if text else "-"
+            elif text:
+                text += " + "
+            text += _term_text(monomial, coefficient)
+        return text
 
     @cached_property
     def interval(self) -> Interval:
+        """Numeric bounds by interval arithmetic, which takes the terms to be independent."""
         low: float = 0
         high: float = 0
         for monomial, coefficient in self.terms.items():
             ends: Sequence[float] = (coefficient,)
             for atom in monomial:
-                corners = [a * b if a and b else 0 for a in ends for b in atom.interval]
+                corners = [a * b if a and b else 0 for a in ends for b in atom.interval]  # 0 * inf is 0 here
                 ends = min(corners), max(corners)
             low, high = low + ends[0], high + ends[-1]
         return low, high
@@ -204,63 +229,81 @@ class Polynomial:
     def leaves(self) -> frozenset[Atom]:
         found: set[Atom] = set()
         for atom in atoms(self):
-            found.update(*map(leaves, atom.arguments) if isinstance(atom, Apply) else [[atom]])
+            if isinstance(atom, Apply):
+                found.update(*map(leaves, atom.arguments))
+            else:
+                found.add(atom)
         return frozenset(found)
 
 
 Size: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Size, ...]
+"""The extent of each axis of a tensor."""
 Index: TypeAlias = tuple[Size, ...]
+"""The coordinate of an element along each axis, usually in terms of loop variables."""
 
 
-def _is_simple(size: Size) -> bool:
-    """Whether its text needs no parentheses beside an operator."""
+def _operand_text(size: Size) -> str:
+    """The text of a size as the operand of `//` or `%`, in parentheses where it needs them."""
     if isinstance(size, int):
-        return size >= 0
-    return (atom := as_atom(size)) is not None and not _is_infix(atom)
+        is_simple = size >= 0
+    else:
+        atom = as_atom(size)
+        is_simple = atom is not None and not _is_infix(atom)
+    return str(size) if is_simple else f"({size})"
 
 
 def _is_infix(atom: Atom) -> bool:
+    """Whether an atom is a `//` or a `%`."""
     return isinstance(atom, Apply) and not atom.function.isidentifier()
 
 
 def _term_text(monomial: Monomial, coefficient: int) -> str:
+    """The text of a term, without its sign."""
     if coefficient == 1 and len(monomial) == 1:
         return str(monomial[0])
     factors = [f"({atom})" if _is_infix(atom) else str(atom) for atom in monomial]
-    return "*".join(factors if abs(coefficient) == 1 and factors else [str(abs(coefficient)), *factors])
+    if abs(coefficient) != 1 or not factors:
+        factors.insert(0, str(abs(coefficient)))
+    return "*".join(factors)
 
 
-def _floor(a: float, b: float) -> float:
-    if math.isinf(a):
-        return a
-    return -(a < 0) if math.isinf(b) else a // b
+def _floor(dividend: float, divisor: float) -> float:
+    """Floor division of the ends of intervals, which may be infinite. The divisor is positive."""
+    if math.isinf(dividend):
+        return dividend
+    if math.isinf(divisor):
+        return -1 if dividend < 0 else 0
+    return dividend // divisor
 
 
 def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
+    """The canonical form of a sum: like terms are combined, zeros are dropped, and a constant becomes an int."""
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in parts:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
-    return Polynomial(sums) if any(sums) else sums.get((), 0)
+    has_atoms = any(sums)
+    return Polynomial(sums) if has_atoms else sums.get((), 0)
 
 
-# Looking inside
+# Inspection and substitution
 
 
 def terms(size: Size) -> Mapping[Monomial, int]:
+    """The coefficient of each monomial of a size. Zero has no terms."""
     if isinstance(size, int):
         return {(): size} if size else {}
     return size.terms
 
 
 def atoms(size: Size) -> Iterator[Atom]:
-    """The factors of its terms, without looking inside them."""
+    """The factors of a size's terms, with repeats: `n // 4` and `m` for `n // 4 + m`."""
     return (atom for monomial in terms(size) for atom in monomial)
 
 
 def leaves(size: Size) -> frozenset[Atom]:
-    """The symbols and other unknowns that it depends on."""
+    """The symbols and other unknowns that a size depends on, at any depth: `n` and `m` for `n // 4 + m`."""
     return frozenset() if isinstance(size, int) else size.leaves
 
 
@@ -279,7 +322,10 @@ def split_terms(size: Size, chosen: Callable[[Monomial, int], bool]) -> tuple[Si
 
 
 def stride(size: Size, variable: Atom) -> Size | None:
-    """How much it grows when `variable` grows by one, or None if that depends on where it starts."""
+    """The coefficient of `variable` in a size, or None if the size is not affine in it.
+
+    For `n*i + j // 2`, the stride of `i` is `n`, and `j` has none.
+    """
     if variable not in leaves(size):
         return 0
     slope, rest = _divide_exactly(size, variable.size)
@@ -287,16 +333,17 @@ def stride(size: Size, variable: Atom) -> Size | None:
 
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
-    """Replace symbols, and simplify again."""
+    """The size with symbols replaced by their `values`, and simplified again."""
     if isinstance(size, int) or not any(leaf in values for leaf in size.leaves):
         return size
 
     def replace(atom: Atom) -> Size:
         if isinstance(atom, Apply):
-            return FUNCTIONS[atom.function](*(substitute(x, values) for x in atom.arguments))
+            return FUNCTIONS[atom.function](*(substitute(argument, values) for argument in atom.arguments))
         return values.get(atom, atom.size)
 
-    return recombine(total(c * product(map(replace, monomial)) for monomial, c in size.terms.items()))
+    replaced = (coefficient * product(map(replace, monomial)) for monomial, coefficient in size.terms.items())
+    return recombine(total(replaced))
 
 
 Sizes = Mapping[Atom, int]
@@ -311,27 +358,32 @@ def value_of(size: Size, known: Sizes) -> int:
 
 
 def estimate(size: Size) -> int:
-    """A guess for heuristics, which takes each symbolic size to be moderately large."""
+    """A guess at a size for heuristics, which takes each symbol to be moderately large."""
     guess = substitute(size, dict.fromkeys(leaves(size), 256))
     assert isinstance(guess, int)
     return guess
 
 
-# Bounds
+# Range analysis
 
 
 def interval(size: Size) -> Interval:
+    """Inclusive numeric bounds on a size."""
     return (size, size) if isinstance(size, int) else size.interval
 
 
 def greatest(size: Size) -> Size:
-    """An upper bound, with each loop variable taken to whichever end of its range gives more."""
+    """A symbolic upper bound, with each loop variable at whichever end of its range gives more.
+
+    For `i < n` it takes `i - n` to -1, where `interval` knows no bound at all.
+    """
     if isinstance(size, int):
         return size
 
     def bound(monomial: Monomial, coefficient: int) -> Size:
-        loops = [atom for atom in monomial if atom.greatest != atom.size]
-        if not loops or any(atom.interval[0] < 0 for atom in monomial):
+        varying = [atom for atom in monomial if atom.greatest != atom.size]
+        # A product is monotonic in its factors only if none is negative.
+        if not varying or any(atom.interval[0] < 0 for atom in monomial):
             return _collect([(monomial, coefficient)])
         if coefficient > 0:
             return coefficient * product(atom.greatest for atom in monomial)
@@ -355,10 +407,12 @@ def within(size: Size, extent: Size) -> bool:
 
 
 def total(sizes: Iterable[Size]) -> Size:
+    """The sum of sizes, collected in one pass."""
     return _collect(term for size in sizes for term in terms(size).items())
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    """The product of sizes, which is 1 if there are none."""
     result: Size = 1
     for size in sizes:
         result = result * size
@@ -366,13 +420,17 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def _divide_exactly(dividend: Size, divisor: Size) -> tuple[Size, Size]:
-    """A quotient and a rest, from those terms that the divisor's leading term divides."""
+    """One step of polynomial division: `(quotient, rest)` with `dividend == quotient * divisor + rest`.
+
+    The quotient comes from the terms that the divisor's leading term divides, so `8*i + j + 9` by 8 gives
+    `(i + 1, j + 1)`. Nothing is promised about the range of the rest.
+    """
     leading, factor = max(terms(divisor).items(), key=lambda term: (len(term[0]), str(term[0])))
     parts: list[tuple[Monomial, int]] = []
     for monomial, coefficient in terms(dividend).items():
         if not monomial and not leading:
             parts.append(((), coefficient // factor))
-        elif coefficient % factor == 0 and all(monomial.count(x) >= leading.count(x) for x in leading):
+        elif coefficient % factor == 0 and all(monomial.count(atom) >= leading.count(atom) for atom in leading):
             others = list(monomial)
             for atom in leading:
                 others.remove(atom)
@@ -382,26 +440,29 @@ def _divide_exactly(dividend: Size, divisor: Size) -> tuple[Size, Size]:
 
 
 def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
-    """Floor division and its remainder. Both are 0 for a divisor of 0, which only empty tensors have."""
+    """Floor division and its remainder, simplified as far as ranges allow.
+
+    Both are 0 for a divisor of 0, which only empty tensors have.
+    """
     if isinstance(divisor, int) and divisor <= 0:
         return 0, 0
     quotient, rest = _divide_exactly(dividend, divisor)
     if rest == 0 or within(rest, divisor):
         return quotient, rest
     if not isinstance(divisor, int):
-        if len(divisor.terms) > 1:
+        if len(divisor.terms) > 1:  # dividing by a sum may leave a rest that is no simpler
             quotient, rest = 0, dividend
         return quotient + Apply("//", (rest, divisor)).size, Apply("%", (rest, divisor)).size
     low, high = (_floor(end, divisor) for end in interval(rest))
-    if low == high:
+    if low == high:  # the quotient is the same over the whole range of the rest
         return quotient + int(low), rest - int(low) * divisor
     more, remainder = _divide_by_factor(rest, divisor) or _divide_nested(rest, divisor)
     return quotient + more, remainder
 
 
 def _divide_by_factor(dividend: Size, divisor: int) -> tuple[Size, Size] | None:
-    """With `0 <= y < g`, dividing `g*x + y` by `g*h` only needs to divide `x` by `h`."""
-    factors = {math.gcd(c, divisor) for monomial, c in terms(dividend).items() if monomial}
+    """Cancel a common factor `g`, if there is one: `(g*x + y) // (g*h)` is `x // h` when `0 <= y < g`."""
+    factors = {math.gcd(coefficient, divisor) for monomial, coefficient in terms(dividend).items() if monomial}
     for factor in sorted(factors - {1}, reverse=True):
         coarse, fine = _divide_exactly(dividend, factor)
         if within(fine, factor):
@@ -411,6 +472,10 @@ def _divide_by_factor(dividend: Size, divisor: int) -> tuple[Size, Size] | None:
 
 
 def _divide_nested(dividend: Size, divisor: int) -> tuple[Size, Size]:
+    """Divide as a last resort, merging with an inner division where the dividend is one.
+
+    `x // a // b` is `x // (a*b)`, and `x % (a*b) // b` is `x // b % a`.
+    """
     remainder = Apply("%", (dividend, divisor)).size
     match as_atom(dividend):
         case Apply("//", (inner, int(first))):
@@ -421,14 +486,17 @@ def _divide_nested(dividend: Size, divisor: int) -> tuple[Size, Size]:
 
 
 def floor_divide(dividend: Size, divisor: Size) -> Size:
+    """`dividend // divisor`, simplified. A divisor of 0 gives 0."""
     return _divide(dividend, divisor)[0]
 
 
 def ceiling_divide(dividend: Size, divisor: Size) -> Size:
+    """The quotient rounded up: how many tiles of size `divisor` cover `dividend`."""
     return floor_divide(dividend + divisor - 1, divisor)
 
 
 def modulo(dividend: Size, divisor: Size) -> Size:
+    """`dividend % divisor`, simplified. A divisor of 0 gives 0."""
     return _divide(dividend, divisor)[1]
 
 
@@ -449,13 +517,19 @@ def recombine(size: Size) -> Size:
 
 
 def _candidates(function: str, size: Size) -> Sequence[Size]:
-    """`max(a, b) + 1` is the greater of `a + 1` and `b + 1`, so that nested extremes stay flat."""
+    """The arguments that a size adds to a `min` or a `max`, so that nested ones stay flat.
+
+    Inside a `max`, `max(a, b) + 1` adds `a + 1` and `b + 1`.
+    """
     constant = terms(size).get((), 0)
     atom = as_atom(size - constant)
-    return [x + constant for x in atom.arguments] if isinstance(atom, Apply) and atom.function == function else [size]
+    if isinstance(atom, Apply) and atom.function == function:
+        return [argument + constant for argument in atom.arguments]
+    return [size]
 
 
 def _extreme(function: str, sizes: Iterable[Size], beats: Callable[[Size, Size], bool]) -> Size:
+    """The `min` or `max` of sizes, without any argument that another provably `beats`."""
     kept: list[Size] = []
     for size in sizes:
         for candidate in _candidates(function, size):
@@ -465,14 +539,17 @@ def _extreme(function: str, sizes: Iterable[Size], beats: Callable[[Size, Size],
 
 
 def minimum(*sizes: Size) -> Size:
+    """The least of some sizes. It stays symbolic only among those whose order cannot be proved."""
     return _extreme("min", sizes, at_most)
 
 
 def maximum(*sizes: Size) -> Size:
+    """The greatest of some sizes. It stays symbolic only among those whose order cannot be proved."""
     return _extreme("max", sizes, lambda a, b: at_most(b, a))
 
 
 def next_power_of_two(number: int) -> int:
+    """The least power of two that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 
@@ -488,3 +565,4 @@ FUNCTIONS: Mapping[str, Callable[..., Size]] = {
     "max": maximum,
     "bit_length": bit_length,
 }
+"""The simplifying constructor of each function that an `Apply` may name."""

@@ -1,4 +1,4 @@
-"""Giving symbolic sizes their values."""
+"""Shape specialisation: replacing symbolic sizes by their values."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,34 +6,43 @@ from typing import Any
 
 from tensorglass.ir.attributes import map_parts, parts_of
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nodes import Node
+from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Atom, Polynomial, Size, substitute
 from tensorglass.ir.types import TensorType, Type, map_tensors, types_in
 
 
 def specialise(module: Module, sizes: Mapping[Atom, Size]) -> Module:
-    """Replace symbols in the types and attributes of every function. Kernels stay as they are."""
+    """The module with symbols replaced in the types and attributes of every function. Kernels stay as they are."""
     if not sizes:
         return module
-    module = replace(module, attributes=_settled(dict(module.attributes), sizes))
-    return module.map_functions(lambda function: function.rebuilt(lambda node: specialise_node(node, sizes)))
+
+    def specialise_function(function: Function) -> Function:
+        return function.rebuilt(lambda node: specialise_node(node, sizes))
+
+    module = replace(module, attributes=_substituted(dict(module.attributes), sizes))
+    return module.map_functions(specialise_function)
 
 
 def specialise_node(node: Node, sizes: Mapping[Atom, Size]) -> Node:
+    """The node with symbols replaced in its own type and attributes, but not in its operands."""
     if not sizes:
         return node
-    return replace(node, type=specialise_type(node.type, sizes), attributes=_settled(node.attributes, sizes))
+    return replace(node, type=specialise_type(node.type, sizes), attributes=_substituted(node.attributes, sizes))
 
 
 def specialise_type(type: Type, sizes: Mapping[Atom, Size]) -> Type:
-    return map_tensors(type, lambda x: replace(x, shape=_settled(x.shape, sizes))) if sizes else type
+    """The type with symbols replaced in the shape of each tensor."""
+    if not sizes:
+        return type
+    return map_tensors(type, lambda tensor: replace(tensor, shape=_substituted(tensor.shape, sizes)))
 
 
-def _settled(value: Any, sizes: Mapping[Atom, Size]) -> Any:
+def _substituted(value: Any, sizes: Mapping[Atom, Size]) -> Any:
     return map_parts(value, lambda part: substitute(part, sizes) if isinstance(part, Polynomial) else part)
 
 
 def symbols_in(type: Type, attributes: Mapping[str, Any] | None = None) -> list[Atom]:
+    """The symbols in a type's shapes and in attributes, in a deterministic order and with repeats."""
     shapes = tuple(part.shape for part in types_in(type) if isinstance(part, TensorType))
     found = (part for part in parts_of((shapes, attributes)) if isinstance(part, Polynomial))
     return [symbol for size in found for symbol in sorted(size.leaves, key=str)]

@@ -13,6 +13,7 @@ class Target:
     """As LLVM writes them, such as `+avx2,+fma`."""
 
     def has(self, feature: str) -> bool:
+        """Whether the processor has a feature, under LLVM's name for it, such as `avx2`."""
         return f"+{feature}" in self.features.split(",")
 
     @property
@@ -21,7 +22,10 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512vl") else 32 if self.has("avx") else 16
+        """The width of a vector register."""
+        if self.has("avx512vl"):
+            return 64
+        return 32 if self.has("avx") else 16
 
     @property
     def panel_bytes(self) -> int:
@@ -30,9 +34,11 @@ class Target:
         Four vectors need the fewest loads for each product, if there are registers for six rows of them.
         Zen comes near its peak with two, and narrower panels are easier to share among threads.
         """
-        return self.vector_bytes * (4 if self.registers > 16 and not self.cpu.startswith("znver") else 2)
+        is_zen = self.cpu.startswith("znver")
+        vectors = 4 if self.registers > 16 and not is_zen else 2
+        return vectors * self.vector_bytes
 
     @property
     def registers(self) -> int:
-        """How many vectors it can hold."""
+        """The number of vector registers."""
         return 16 if self.is_x86 and not self.has("avx512vl") else 32

@@ -1,4 +1,11 @@
-"""The types of nodes."""
+"""The types of nodes.
+
+    type = TensorType | TupleType | BufferType        those of HLO
+         | FunctionType | DataType | TypeVariable     for closures, algebraic data and generic functions
+         | UNKNOWN                                    before inference
+
+Types are immutable and compare by value. `parts` and `with_parts` let one traversal serve every kind.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,7 @@ from tensorglass.ir.sizes import Shape, Size, product
 
 
 class Type:
-    """Base of all types. `==` counts layouts, and `compatible` does not."""
+    """The base class of all types. `==` takes layouts into account, and `compatible` does not."""
 
     __slots__ = ()
 
@@ -23,10 +30,11 @@ class Type:
 
     @property
     def parts(self) -> tuple[Type, ...]:
-        """The types directly inside it."""
+        """The types directly inside this one."""
         return ()
 
     def with_parts(self, parts: Sequence[Type]) -> Type:
+        """A type of the same kind, with other types directly inside it."""
         return self
 
 
@@ -35,18 +43,26 @@ class Layout:
     """How XLA lays a tensor out in memory."""
 
     minor_to_major: tuple[int, ...]
+    """The axes, from the one that varies fastest. Row-major order for a matrix is `(1, 0)`."""
     details: str = ""
     """Tiles, the memory space and the like, as HLO writes them after the colon."""
 
     def __str__(self) -> str:
-        return "{" + ",".join(map(str, self.minor_to_major)) + (self.details and ":" + self.details) + "}"
+        axes = ",".join(map(str, self.minor_to_major))
+        details = f":{self.details}" if self.details else ""
+        return "{" + axes + details + "}"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class TensorType(Type):
+    """The type of a dense array, such as `f32[n, 4]`. A scalar is a tensor of rank 0."""
+
     dtype: DType
+    """The type of its elements."""
     shape: Shape = ()
+    """The extent of each axis, as an integer or a symbolic size."""
     layout: Layout | None = None
+    """The layout that HLO gave it. None means row-major."""
 
     @property
     def rank(self) -> int:
@@ -59,19 +75,30 @@ class TensorType(Type):
 
     @property
     def bytes(self) -> Size:
+        """The size in memory, without padding."""
         return self.size * self.dtype.bytes
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class _Compound(Type):
-    """Parts may be shared, so a few lines can describe a type that nothing could ever walk. None is made."""
+    """A type with other types inside it, which checks its own size against the limits.
+
+    Parts may be shared, so a few lines could describe a type that is exponentially large to walk. Since no such
+    type can be constructed, traversals of types may simply recurse.
+    """
 
     _measures: tuple[int, int] = field(init=False, compare=False)
-    """Its depth, and the number of types in it."""
+    """Its depth, and the number of types inside it at any depth."""
 
     def __post_init__(self) -> None:
-        inner = [part._measures for part in self.parts if isinstance(part, _Compound)]
-        depth, count = 1 + max((x for x, _ in inner), default=0), len(self.parts) + sum(x for _, x in inner)
+        parts = self.parts
+        depth = 1
+        count = len(parts)
+        for part in parts:
+            if isinstance(part, _Compound):
+                part_depth, part_count = part._measures
+                depth = max(depth, part_depth + 1)
+                count += part_count
         if depth > DEEPEST_TYPE:
             raise Error(f"types can be nested only {DEEPEST_TYPE} deep")
         if count > MOST_PARTS:
@@ -81,6 +108,8 @@ class _Compound(Type):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class TupleType(_Compound):
+    """The type of a fixed number of values, which is how an op or a function gives several results."""
+
     elements: tuple[Type, ...]
 
     @property
@@ -107,6 +136,8 @@ class BufferType(_Compound):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class FunctionType(_Compound):
+    """The signature of a function or a closure. What a closure has captured is not among its parameters."""
+
     parameters: tuple[Type, ...]
     result: Type
 
@@ -120,10 +151,12 @@ class FunctionType(_Compound):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class DataType(_Compound):
-    """An algebraic data type of the module, with a type for each of its variables."""
+    """An instance of an algebraic data type, such as `List[f32[4]]`."""
 
     name: str
+    """The key of its definition in `Module.types`."""
     arguments: tuple[Type, ...] = ()
+    """A type for each variable of that definition."""
 
     @property
     def parts(self) -> tuple[Type, ...]:
@@ -135,25 +168,30 @@ class DataType(_Compound):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class TypeVariable(Type):
-    """Stands for any one type, throughout a generic function or a type definition."""
+    """A type parameter such as `'a`, which is the same type throughout a generic function or a definition."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False)
 class TypeDefinition:
+    """The definition of an algebraic data type: a tagged union, which may be generic and recursive."""
+
     name: str
     variables: tuple[TypeVariable, ...]
+    """Its type parameters, which the types of the fields may mention."""
     constructors: Mapping[str, tuple[Type, ...]]
-    """The types of the fields of each."""
+    """The types of the fields of each constructor, by the constructor's name."""
     location: Location | None = None
 
     def __str__(self) -> str:
         return printed("definition", self)
 
     def fields(self, constructor: str, data: DataType) -> tuple[Type, ...]:
-        values: dict[Type, Type] = dict(zip(self.variables, data.arguments, strict=True))
-        return tuple(map_leaves(x, lambda leaf: values.get(leaf, leaf)) for x in self.constructors[constructor])
+        """The types of a constructor's fields in the instance `data`, whose arguments replace the variables."""
+        arguments: dict[Type, Type] = dict(zip(self.variables, data.arguments, strict=True))
+        declared = self.constructors[constructor]
+        return tuple(map_leaves(type, lambda leaf: arguments.get(leaf, leaf)) for type in declared)
 
 
 def add_definition(
@@ -162,15 +200,16 @@ def add_definition(
     constructors: Mapping[str, tuple[Type, ...]],
     location: Location | None,
 ) -> None:
-    """Add to the definitions of a module, in which no two types or constructors may share a name."""
-    variables = tuple(dict.fromkeys(x for x in head.arguments if isinstance(x, TypeVariable)))
+    """Add a data type to the definitions of a module, in which no two types or constructors may share a name."""
+    variables = tuple(dict.fromkeys(part for part in head.arguments if isinstance(part, TypeVariable)))
     if variables != head.arguments:
         raise Error(f"{head} must have only distinct variables in its brackets, such as 'a", location)
     if head.name in types:
         raise Error(f"the type {head.name} is defined twice", location)
     for other in types.values():
-        for name in other.constructors.keys() & constructors.keys():
-            raise Error(f"the constructor {name} already belongs to {other.name}", location)
+        for name in constructors:
+            if name in other.constructors:
+                raise Error(f"the constructor {name} already belongs to {other.name}", location)
     types[head.name] = TypeDefinition(head.name, variables, constructors, location)
 
 
@@ -203,11 +242,12 @@ def types_in(type: Type) -> Iterator[Type]:
 
 
 def is_plain(type: Type) -> bool:
-    """Whether it is a tensor, or tuples of those: what HLO has, and what native code can hold."""
+    """Whether a type is a tensor or nested tuples of tensors: what HLO has, and what native code can hold."""
     return isinstance(type, TensorType) or (isinstance(type, TupleType) and all(map(is_plain, type.elements)))
 
 
 def is_generic(type: Type) -> bool:
+    """Whether a type still contains a type variable or `UNKNOWN`."""
     return any(part is UNKNOWN or isinstance(part, TypeVariable) for part in types_in(type))
 
 
@@ -217,26 +257,34 @@ def same_form(a: Type, b: Type) -> bool:
 
 
 def map_leaves(type: Type, change: Callable[[Type], Type]) -> Type:
+    """The type with `change` applied to each type inside it that has no parts."""
     return type.with_parts([map_leaves(part, change) for part in type.parts]) if type.parts else change(type)
 
 
 def map_tensors(type: Type, change: Callable[[TensorType], TensorType]) -> Type:
+    """The type with `change` applied to each tensor type inside it."""
     return map_leaves(type, lambda leaf: change(leaf) if isinstance(leaf, TensorType) else leaf)
 
 
 def without_layouts(type: Type) -> Type:
-    return map_tensors(type, lambda t: TensorType(t.dtype, t.shape) if t.layout else t)
+    """The type with the layout of every tensor removed."""
+    return map_tensors(type, _without_layout)
+
+
+def _without_layout(tensor: TensorType) -> TensorType:
+    return TensorType(tensor.dtype, tensor.shape) if tensor.layout else tensor
 
 
 def with_usual_layouts_left_out(type: Type) -> Type:
-    """Row-major is what a tensor without a layout has."""
+    """The type without its row-major layouts, which say no more than the default does."""
 
-    def unless_usual(tensor: TensorType) -> TensorType:
+    def unless_row_major(tensor: TensorType) -> TensorType:
         layout = tensor.layout
-        is_usual = layout and not layout.details and layout.minor_to_major == tuple(range(tensor.rank))[::-1]
-        return TensorType(tensor.dtype, tensor.shape) if is_usual else tensor
+        if layout and not layout.details and layout.minor_to_major == tuple(range(tensor.rank))[::-1]:
+            return _without_layout(tensor)
+        return tensor
 
-    return map_tensors(type, unless_usual)
+    return map_tensors(type, unless_row_major)
 
 
 def compatible(a: Type, b: Type) -> bool:

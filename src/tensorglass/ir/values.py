@@ -1,6 +1,6 @@
-"""The values of running programs: arrays, tuples, and the kinds here.
+"""Run-time values: NumPy arrays, tuples, algebraic data, closures and arrays on a device.
 
-Data may be nested to any depth, so nothing here recurses.
+A value may be nested to any depth, as a long linked list is, so nothing here recurses.
 """
 
 from __future__ import annotations
@@ -18,6 +18,9 @@ from tensorglass.ir.nodes import Function
 T = TypeVar("T")
 _LONGEST_TEXT = 300
 
+_Entry = tuple[str | None, Any]
+"""One value in a pickle: `(None, leaf)`, or a constructor and the positions of its fields. A tuple's is `""`."""
+
 
 class Data:
     """A value of an algebraic data type, such as `Data("Cons", head, tail)`."""
@@ -30,42 +33,54 @@ class Data:
         self.fields = fields
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Data) and all(map(_alike, everything_in(self), everything_in(other)))
+        return isinstance(other, Data) and all(map(_same_head, everything_in(self), everything_in(other)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Each part is listed before the whole, so that the pickler need not recurse."""
-        listed: list[tuple[str | None, Any]] = []
+        """Pickle the value as a flat list in post-order, so that the pickler need not recurse."""
+        entries: list[_Entry] = []
 
-        def list_it(item: Any, parts: list[int]) -> int:
-            kind = item.constructor if isinstance(item, Data) else "" if isinstance(item, tuple) else None
-            listed.append((kind, item if kind is None else parts))
-            return len(listed) - 1
+        def add_entry(item: Any, positions: list[int]) -> int:
+            if isinstance(item, Data):
+                entries.append((item.constructor, positions))
+            elif isinstance(item, tuple):
+                entries.append(("", positions))
+            else:
+                entries.append((None, item))
+            return len(entries) - 1
 
-        fold(self, parts_in, list_it)
-        return _from_listed, (listed,)
+        fold(self, parts_in, add_entry)
+        return _from_listed, (entries,)
 
     def __repr__(self) -> str:
         def text(value: Any, parts: list[str]) -> str:
-            if not isinstance(value, Data | tuple):
-                return repr(value)
-            inside = ", ".join([repr(value.constructor), *parts] if isinstance(value, Data) else parts)
-            inside = inside if len(inside) <= _LONGEST_TEXT else inside[:_LONGEST_TEXT] + "..."
-            return f"{'Data' * isinstance(value, Data)}({inside})"
+            if isinstance(value, Data):
+                return f"Data({_abbreviated([repr(value.constructor), *parts])})"
+            if isinstance(value, tuple):
+                return f"({_abbreviated(parts)})"
+            return repr(value)
 
         return fold(self, parts_in, text)
 
 
-def _from_listed(listed: Sequence[tuple[str | None, Any]]) -> Any:
-    made: list[Any] = []
-    for kind, content in listed:
-        parts = () if kind is None else tuple(made[number] for number in content)
-        made.append(content if kind is None else Data(kind, *parts) if kind else parts)
-    return made[-1]
+def _abbreviated(parts: list[str]) -> str:
+    text = ", ".join(parts)
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
+
+
+def _from_listed(entries: Sequence[_Entry]) -> Any:
+    values: list[Any] = []
+    for constructor, content in entries:
+        if constructor is None:
+            values.append(content)
+        else:
+            parts = tuple(values[position] for position in content)
+            values.append(Data(constructor, *parts) if constructor else parts)
+    return values[-1]
 
 
 @dataclass(frozen=True)
 class Closure:
-    """A function, with values for its first parameters."""
+    """A function as a value, with the captured values that fill its first parameters."""
 
     function: Function
     captured: tuple[Any, ...]
@@ -79,13 +94,15 @@ class Resident(ABC):
 
     @abstractmethod
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        """It waits for the device."""
+        """A copy in the host's memory. This waits for the device."""
 
     @abstractmethod
-    def copy(self) -> Resident: ...
+    def copy(self) -> Resident:
+        """A copy on the same device."""
 
     @abstractmethod
-    def overlaps(self, other: object) -> bool: ...
+    def overlaps(self, other: object) -> bool:
+        """Whether `other` shares any memory with this array."""
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
@@ -94,16 +111,19 @@ class Resident(ABC):
         return int(np.asarray(self))
 
 
-def _alike(a: Any, b: Any) -> bool:
-    """Apart from their parts."""
+def _same_head(a: Any, b: Any) -> bool:
+    """Whether two values are equal leaves, or have the same constructor and the same number of parts."""
     if not (isinstance(a, Data | tuple) or isinstance(b, Data | tuple)):
         return np.array_equal(a, b)
-    names = [getattr(x, "constructor", type(x)) for x in (a, b)]
-    return bool(names[0] == names[1]) and len(parts_in(a)) == len(parts_in(b))
+    head_a, head_b = (getattr(value, "constructor", type(value)) for value in (a, b))
+    return bool(head_a == head_b) and len(parts_in(a)) == len(parts_in(b))
 
 
 def parts_in(value: Any) -> Sequence[Any]:
-    return value.fields if isinstance(value, Data) else value if isinstance(value, tuple) else ()
+    """The fields of data or the elements of a tuple. Any other value has no parts."""
+    if isinstance(value, Data):
+        return value.fields
+    return value if isinstance(value, tuple) else ()
 
 
 def fold(
@@ -112,7 +132,10 @@ def fold(
     combine: Callable[[Any, list[T]], T],
     key: Callable[[Any], Hashable] = id,
 ) -> T:
-    """Combine each item with the results for its children. One with children is done once for each key."""
+    """Fold a tree bottom-up without recursion: `combine` gets each item and the results for its children.
+
+    Results for items with children are memoised by `key`, so a shared subtree is folded once.
+    """
     done: dict[Hashable, T] = {}
     stack: list[tuple[Any, Sequence[Any], list[T]]] = [(root, children(root), [])]
     while True:
@@ -124,33 +147,38 @@ def fold(
             if below:
                 done[key(item)] = result
             stack[-1][2].append(result)
-        elif key(child := below[len(results)]) in done:
-            results.append(done[key(child)])
         else:
-            stack.append((child, children(child), []))
+            child = below[len(results)]
+            if key(child) in done:
+                results.append(done[key(child)])
+            else:
+                stack.append((child, children(child), []))
 
 
 def everything_in(value: Any) -> Iterator[Any]:
     """The value and its parts at any depth, from left to right."""
     stack = [value]
     while stack:
-        yield (item := stack.pop())
+        item = stack.pop()
+        yield item
         stack += reversed(parts_in(item))
 
 
 def arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays in a value, on the host or on a device, from left to right."""
     return (item for item in everything_in(value) if isinstance(item, np.ndarray | Resident))
 
 
 def plainly_laid_out(array: Array) -> Array:
-    """Row-major and in this machine's byte order, as native code reads it. It need not be aligned."""
+    """The array in row-major order and native byte order, copied only if need be. It may be unaligned."""
     if array.flags.c_contiguous and array.dtype.isnative:
         return array
-    return np.array(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C")
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return np.array(array, dtype, order="C")
 
 
 def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same tuples and data, with all else in them changed."""
+    """A value's tuples and data, rebuilt with `change` applied to each leaf."""
 
     def rebuild(item: Any, parts: list[Any]) -> Any:
         if isinstance(item, Data):
@@ -161,5 +189,5 @@ def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """The same value, in arrays that nothing else has."""
-    return map_arrays(value, lambda x: x.copy() if isinstance(x, Resident) else np.array(x, order="C"))
+    """A deep copy of a value, which shares no array with it."""
+    return map_arrays(value, lambda leaf: leaf.copy() if isinstance(leaf, Resident) else np.array(leaf, order="C"))

@@ -56,10 +56,11 @@ class DataFile:
             yield piece
 
     def read(self, start: int, end: int) -> bytes:
+        """The bytes from `start` to `end`, or to the end of the file if that comes first."""
         return b"".join(self.pieces(start, min(end, len(self))))
 
     def _wait_until_changes_show(self) -> None:
-        """A write within the same tick of the file system's clock as the last one would leave the same times."""
+        """Sleep until the file system's clock has ticked since the last write, so that any later write shows."""
         changed = self._opened.st_ctime_ns
         tick = _FINE_TICK if changed % _SECOND else 2 * _SECOND
         remaining = min(tick, changed + tick - time.time_ns())
@@ -86,9 +87,13 @@ class StoredArray(NDArrayOperatorsMixin):
         unpack: Callable[[bytes], Array] | None = None,
     ) -> None:
         """`span` has the offsets of its first byte and past its last. `unpack` is for elements of under a byte."""
-        self.dtype, self.shape = dtype, shape
-        self.ndim, self.size = len(shape), math.prod(shape)
-        self._file, self._span, self._unpack = file, span, unpack
+        self.dtype = dtype
+        self.shape = shape
+        self.ndim = len(shape)
+        self.size = math.prod(shape)
+        self._file = file
+        self._span = span
+        self._unpack = unpack
         self._array: Array | None = None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -129,7 +134,7 @@ class StoredArray(NDArrayOperatorsMixin):
 
 
 ARRAY = np.ndarray | StoredArray
-"""For `isinstance`: the kinds of value that a tensor in an attribute may have."""
+"""The classes that a tensor in an attribute may have, for `isinstance`."""
 
 
 def append_aligned(file: IO[bytes], pieces: Iterable[bytes]) -> int:
@@ -156,5 +161,6 @@ def read_together(arrays: Iterable[StoredArray]) -> None:
 
 
 def no_temporary_file(error: OSError) -> Error:
+    """The error for a failure to write weights to the temporary folder."""
     notes = ["the variable TMPDIR chooses another folder"]
     return Error(f"cannot copy the model's weights to {gettempdir()}: {error.strerror}", None, notes)

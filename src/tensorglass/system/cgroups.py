@@ -52,6 +52,7 @@ def _memory_in_use(group: Path, *kinds: str) -> int:
 
 
 def _tightest(controller: str, *readers: Callable[[Path], float | None]) -> float | None:
+    """The least value that any reader finds in any group that binds the process."""
     limits = []
     for group in _groups(controller):
         for read in readers:
@@ -85,12 +86,13 @@ def _cgroup_mounts(mounts: list[str], v1_controller: str | None) -> Iterator[tup
     for mount in mounts:
         place, _, filesystem = mount.partition(" - ")
         kind, *_, options = filesystem.split(" ")
-        is_wanted = kind == "cgroup" and v1_controller in options.split(",") if v1_controller else kind == "cgroup2"
-        if is_wanted:
+        is_v1_match = kind == "cgroup" and v1_controller in options.split(",")
+        is_v2_match = kind == "cgroup2" and not v1_controller
+        if is_v1_match or is_v2_match:
             root, mount_point = map(_unescaped, place.split(" ")[3:5])
             yield root, Path(mount_point)
 
 
 def _unescaped(field: str) -> str:
-    """`mountinfo` writes spaces and backslashes in octal."""
+    """A field of `mountinfo`, with the octal escapes of its spaces and backslashes decoded."""
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)

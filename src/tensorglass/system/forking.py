@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakSet
 
 NO_FORK = threading.RLock()
-"""A fork in another thread waits while this is held."""
+"""A lock that holds off forks: one in another thread waits until it is released."""
 
 _awaited: list[AbstractContextManager[Any]] = [NO_FORK]
 _locks: "WeakSet[ForkSafeLock]" = WeakSet()
@@ -47,6 +47,7 @@ def fork_waits_for(lock: AbstractContextManager[Any]) -> None:
 
 
 def after_fork_in_child(action: Callable[[], object]) -> None:
+    """Run `action` in the child after every fork, on systems that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
 

@@ -1,4 +1,4 @@
-"""Memory that is mapped: from files, and on huge pages."""
+"""Memory mappings: of private files, and on huge pages."""
 
 import mmap
 from typing import IO, Any
@@ -19,7 +19,7 @@ def map_private_file(file: IO[bytes]) -> MappedFile:
 
 
 def release_pages(array: np.ndarray[Any, Any]) -> None:
-    """Say that the file of an array, if it has one, will not be needed again soon. The array stays valid."""
+    """Let the system drop the pages of an array's mapped file, if it has one. The array stays valid."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj

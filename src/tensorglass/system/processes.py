@@ -9,24 +9,28 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 CAN_ISOLATE = hasattr(os, "fork")
 
 
 class Death(NamedTuple):
-    """In place of a result."""
+    """The outcome of isolated work that gave no result, because its process crashed, hung or exited."""
 
     how: str
+    """What happened, as the end of a sentence: "does not end" or "dies of SIGSEGV"."""
 
 
 def isolated(work: Callable[[], Any], seconds: float) -> Any:
-    """The process is a fork of this one, so it starts at once and has the user's rules."""
+    """Run `work` in a child process, and return its result, or a `Death` if there is none within `seconds`.
+
+    The child is a fork, so it starts at once and has the user's rules. The result comes back pickled.
+    """
     reading, writing = os.pipe()
     with warnings.catch_warnings(action="ignore"):  # of threads, which the child never needs
         child = os.fork()
     if not child:
-        _serve(work, writing, seconds)
+        _run_child(work, writing, seconds)
     os.close(writing)
     try:
         data = _read(reading, time.monotonic() + seconds)
@@ -34,9 +38,11 @@ def isolated(work: Callable[[], Any], seconds: float) -> Any:
         os.close(reading)
         os.kill(child, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if data is None:
+        return Death("does not end")
     if data:
         return pickle.loads(data)
-    return Death("does not end" if data is None else death_by(-status) if status < 0 else "exits")
+    return Death(death_by(-status) if status < 0 else "exits")
 
 
 def kill_group(leader: int) -> None:
@@ -46,10 +52,14 @@ def kill_group(leader: int) -> None:
 
 
 def death_by(number: int) -> str:
-    return f"dies of {next((x.name for x in signal.Signals if x == number), f'the signal {number}')}"
+    """The words for a process that a signal has killed, such as "dies of SIGSEGV"."""
+    try:
+        return f"dies of {signal.Signals(number).name}"
+    except ValueError:
+        return f"dies of the signal {number}"
 
 
-def _serve(work: Callable[[], Any], writing: int, seconds: float) -> None:
+def _run_child(work: Callable[[], Any], writing: int, seconds: float) -> NoReturn:
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(int(seconds) + 2)  # in case its parent is killed
@@ -63,6 +73,7 @@ def _serve(work: Callable[[], Any], writing: int, seconds: float) -> None:
 
 
 def _read(reading: int, deadline: float) -> bytes | None:
+    """Everything in a pipe up to its end, or None if the deadline comes first."""
     pieces = []
     while select.select([reading], [], [], max(0, deadline - time.monotonic()))[0]:
         pieces.append(os.read(reading, 1 << 20))

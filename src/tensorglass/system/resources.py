@@ -24,6 +24,7 @@ def free_memory() -> int:
         limit, _ = process.rlimit(psutil.RLIMIT_AS)
         if limit != psutil.RLIM_INFINITY:
             allowances.append(limit - process.memory_info().vms)
-    if (headroom := cgroups.memory_headroom()) is not None:
+    headroom = cgroups.memory_headroom()
+    if headroom is not None:
         allowances.append(int(headroom))
     return max(0, min(allowances))

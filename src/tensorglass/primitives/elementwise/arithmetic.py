@@ -17,8 +17,12 @@ FLOAT, INTEGER, SIGNED, UNSIGNED = Kind.FLOAT, Kind.INTEGER, Kind.SIGNED, Kind.U
 PRED, COMPLEX = Kind.PRED, Kind.COMPLEX
 
 
-def _by_parts(z: Array, divisor: Array) -> Array:
-    return np.stack([z.real / divisor, z.imag / divisor], -1).view(z.dtype)[..., 0]
+def _sign(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        # Each part is divided alone, since complex division would spread a NaN or an infinity to the other.
+        size = np.abs(x)
+        return np.where(x == 0, x, complex_references.make(x.real / size, x.imag / size))
+    return np.where(x == 0, x, np.sign(x))
 
 
 def _binary(name: str, doc: str, reference: Any, native: Any, **fields: Any) -> None:
@@ -70,7 +74,7 @@ elementwise(
 elementwise(
     "sign",
     "x / abs(x). Zeros and NaN stay as they are.",
-    lambda x: np.where(x == 0, x, _by_parts(x, np.abs(x)) if x.dtype.kind == "c" else np.sign(x)),
+    _sign,
     {
         FLOAT | SIGNED: lambda x: select(x > 0, 1, select(x < 0, -1, x)),
         UNSIGNED: lambda x: select(x > 0, 1, x),
@@ -97,7 +101,10 @@ def _remainder(a: Array, b: Array) -> Any:
 
 
 def _without_trap(operation: str, a: Scalar, b: Scalar) -> Scalar:
-    """Divide by 1 where the machine would trap. For the one overflow, that gives the right answer."""
+    """An integer `div` or `rem` that divides by 1 where the machine would trap.
+
+    For the one overflow, the least integer divided by -1, that gives the right answer. Callers handle a zero divisor.
+    """
     if a.dtype.kind is UNSIGNED:
         return instruction("u" + operation, a, select(b.equals(0), 1, b))
     traps = b.equals(0) | (a.equals(a.dtype.range[0]) & b.equals(-1))
@@ -139,7 +146,7 @@ _binary(
 )
 
 
-# Extremes
+# Minimum and maximum
 
 
 def _least(dtype: DType) -> Any:
@@ -151,20 +158,23 @@ def _greatest(dtype: DType) -> Any:
 
 
 def _infinity(dtype: DType, sign: int) -> Any:
-    """Or, in a format that has none, the furthest that it goes."""
+    """The infinity of one sign, or the furthest finite value in a format that has no infinity."""
     if dtype.kind is COMPLEX:
         return complex(sign * np.inf, sign * np.inf)
     info = ml_dtypes.finfo(dtype.numpy)
-    return (
-        sign * np.inf if np.isinf(np.float32(np.inf).astype(dtype.numpy)) else float(info.max if sign > 0 else info.min)
-    )
+    has_infinity = np.isinf(np.float32(np.inf).astype(dtype.numpy))
+    if has_infinity:
+        return sign * np.inf
+    return float(info.max if sign > 0 else info.min)
 
 
 def _precedes(a: Array, b: Array) -> Array:
+    """Whether `a < b` in the lexicographic order of complex numbers."""
     return np.where(a.real == b.real, a.imag < b.imag, a.real < b.real)
 
 
 def maximum(a: Array, b: Array) -> Array:
+    """The reference for `maximum`: IEEE 754's for floats, and lexicographic for complex numbers."""
     if a.dtype.kind == "c":
         return np.where(_precedes(b, a), a, b)
     # NumPy picks either of two zeros.
@@ -172,6 +182,7 @@ def maximum(a: Array, b: Array) -> Array:
 
 
 def minimum(a: Array, b: Array) -> Array:
+    """The reference for `minimum`: IEEE 754's for floats, and lexicographic for complex numbers."""
     if a.dtype.kind == "c":
         return np.where(_precedes(a, b), a, b)
     return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))

@@ -1,11 +1,11 @@
-"""Comparing and choosing."""
+"""Comparison and selection: `compare`, `select` and `clamp`."""
 
 from typing import Any
 
 import numpy as np
 
 from tensorglass.ir import dtypes
-from tensorglass.ir.dtypes import Array, Kind
+from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext
@@ -29,35 +29,50 @@ def _is_total(ctx: OpContext) -> bool:
 
 
 def in_total_order(floats: Array) -> Array:
-    """Integers in the same order. Flipping all but the sign of negative floats makes their bits such."""
-    floats = floats if floats.itemsize > 1 else computable(floats)
+    """Integer keys that sort as IEEE 754's total order does: -NaN < -inf < -0 < +0 < inf < NaN.
+
+    The bits of positive floats are in that order already. Those of negative ones need all but the sign flipped.
+    """
+    if floats.itemsize == 1:  # these formats differ in where they keep the sign and NaN
+        floats = computable(floats)
     bits = floats.view(f"i{floats.itemsize}")
     return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 def _compare(ctx: Evaluation, *values: Array) -> Any:
-    (a, b), direction = map(in_total_order if _is_total(ctx) else computable, values), _DIRECTIONS[ctx["direction"]]
+    key = in_total_order if _is_total(ctx) else computable
+    a, b = map(key, values)
+    direction = _DIRECTIONS[ctx["direction"]]
     if a.dtype.kind == "c" and ctx["direction"] not in ("EQ", "NE"):
         return np.where(a.real == b.real, direction(a.imag, b.imag), direction(a.real, b.real))
     return direction(a, b)
 
 
+def _total_order_key(x: Scalar) -> Scalar:
+    """What `in_total_order` gives, in native code."""
+    bits = x.view(dtypes.signed(x.dtype.bits))
+    all_but_sign = bits.dtype.range[1]
+    return select(bits < 0, bits ^ all_but_sign, bits)
+
+
+def _compare_instruction(dtype: DType, direction: str) -> str:
+    if dtype.is_float:
+        # An ordered comparison is false for NaN, and an unordered one is true.
+        return "fcmp une" if direction == "ne" else f"fcmp o{direction}"
+    if direction in ("eq", "ne"):
+        return f"icmp {direction}"
+    return f"icmp s{direction}" if dtype.kind is Kind.SIGNED else f"icmp u{direction}"
+
+
 def _expand_compare(ctx: OpContext, a: Scalar, b: Scalar) -> Scalar:
-    direction = ctx["direction"].lower()
     if a.dtype.kind is Kind.COMPLEX:
-        return complex_numbers.precedes(a, b, ctx["direction"])
-    if a.dtype.is_narrow_float and not (_is_total(ctx) and a.dtype.bytes > 1):
+        return complex_numbers.compare(a, b, ctx["direction"])
+    compares_own_bits = _is_total(ctx) and a.dtype.bytes > 1
+    if a.dtype.is_narrow_float and not compares_own_bits:
         a, b = a.to(dtypes.f32), b.to(dtypes.f32)
     if _is_total(ctx):
-        integers = [x.view(dtypes.signed(x.dtype.bits)) for x in (a, b)]
-        a, b = (select(bits < 0, bits ^ bits.dtype.range[1], bits) for bits in integers)
-    if a.dtype.is_float:
-        name = "fcmp une" if direction == "ne" else f"fcmp o{direction}"
-    elif direction in ("eq", "ne"):
-        name = f"icmp {direction}"
-    else:
-        name = f"icmp {'s' if a.dtype.kind is Kind.SIGNED else 'u'}{direction}"
-    return instruction(name, a, b, to=dtypes.pred)
+        a, b = _total_order_key(a), _total_order_key(b)
+    return instruction(_compare_instruction(a.dtype, ctx["direction"].lower()), a, b, to=dtypes.pred)
 
 
 pointwise(
@@ -75,7 +90,7 @@ pointwise(
 
 
 def _need_like(ctx: OpContext, operand: TensorType, model: TensorType, what: str) -> None:
-    """The operand must have the model's type, or be a scalar of its dtype."""
+    """Require that an operand has the model's type, or is a scalar of its dtype."""
     ctx.need_type(operand, model if operand.rank else TensorType(model.dtype), what)
 
 

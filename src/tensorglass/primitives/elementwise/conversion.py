@@ -1,4 +1,4 @@
-"""Changing the dtype, by value or by bits, and taking complex numbers apart."""
+"""Conversions: by value, by bits, to less precision, and between complex numbers and their parts."""
 
 import ml_dtypes
 import numpy as np
@@ -12,35 +12,47 @@ from tensorglass.primitives.context import Evaluation, OpContext
 from tensorglass.primitives.elementwise import complex_references
 from tensorglass.primitives.elementwise.definition import common_type, computable, elementwise, pointwise
 from tensorglass.primitives.maths import complex_numbers, narrow_floats
+from tensorglass.primitives.maths.approximations import with_sign_of
 from tensorglass.primitives.scalar import Scalar, constant, index_scalar, instruction, select
 from tensorglass.primitives.scope import Scope
 
 
 def convert(value: Array, dtype: DType) -> Array:
+    """An array converted to another dtype, as the op `convert` does it."""
     if value.dtype == dtype.numpy:
         return value
     value = computable(value)
     if value.dtype.kind == "c" and dtype.kind is not Kind.COMPLEX:
         value = value.real
     if value.dtype.kind == "f" and dtype.kind in Kind.INTEGER:
-        (least, greatest), holder = dtype.range, computable(np.zeros((), dtype.numpy)).dtype
-        value = np.trunc(value.astype(np.float64))
-        inside = np.where((value > least) & (value < greatest + 1), value, 0).astype(holder)
-        low, high = np.array(dtype.range, holder)
-        value = np.where(value <= least, low, np.where(value >= greatest + 1, high, inside))
-    return narrow_floats.rounded_to(value, dtype) if dtype.is_narrow_float else value.astype(dtype.numpy)
+        value = _saturated(value, dtype)
+    if dtype.is_narrow_float:
+        return narrow_floats.rounded_to(value, dtype)
+    return value.astype(dtype.numpy)
+
+
+def _saturated(floats: Array, dtype: DType) -> Array:
+    """Floats truncated and clamped to an integer type, with 0 for NaN. NumPy's cast is undefined out of range."""
+    least, greatest = dtype.range
+    holder = computable(np.zeros((), dtype.numpy)).dtype
+    whole = np.trunc(floats.astype(np.float64))
+    # The bound is `greatest + 1` because a power of two is exact as a float, and `greatest` may not be.
+    inside = np.where((whole > least) & (whole < greatest + 1), whole, 0).astype(holder)
+    low, high = np.array(dtype.range, holder)
+    return np.where(whole <= least, low, np.where(whole >= greatest + 1, high, inside))
 
 
 def _expand_convert(ctx: OpContext, x: Scalar) -> Scalar:
     source, target = x.dtype, ctx.result.dtype
     if source is target:
         return x
-    if Kind.COMPLEX in source.kind | target.kind:
-        real, imaginary = complex_numbers.parts(x) if source.kind is Kind.COMPLEX else (x, None)
-        if target.kind is not Kind.COMPLEX:
-            return real.to(target)
+    if target.kind is Kind.COMPLEX:
         part = dtypes.real_part(target)
-        return complex_numbers.make(real.to(part), imaginary.to(part) if imaginary else constant(0, part))
+        real, imaginary = complex_numbers.parts(x) if source.kind is Kind.COMPLEX else (x, constant(0, part))
+        return complex_numbers.make(real.to(part), imaginary.to(part))
+    if source.kind is Kind.COMPLEX:
+        real, _ = complex_numbers.parts(x)
+        return real.to(target)
     if source.is_narrow_float:
         return narrow_floats.widen(x).to(target)
     if target is dtypes.pred:
@@ -48,7 +60,8 @@ def _expand_convert(ctx: OpContext, x: Scalar) -> Scalar:
     if target.is_narrow_float:
         return narrow_floats.narrow(x, target)
     if source.is_float and target.bits == 1:  # for PTX, LLVM 22 gets this one the wrong way round
-        return select(x <= -1 if target.kind is Kind.SIGNED else x >= 1, constant(1, target), 0)
+        is_set = x <= -1 if target.kind is Kind.SIGNED else x >= 1
+        return select(is_set, constant(1, target), 0)
     return instruction(_cast_instruction(source, target), x, to=target)
 
 
@@ -83,8 +96,8 @@ pointwise(
 
 
 def _bitcast_type(ctx: OpContext) -> TensorType:
-    (operand,), target = ctx.tensors, ctx.result.dtype
-    source = operand.dtype
+    (operand,) = ctx.tensors
+    source, target = operand.dtype, ctx.result.dtype
     for kind in Kind.PRED, Kind.COMPLEX:
         ctx.need(source is target or kind not in source.kind | target.kind, f"the same dtype to or from {source}")
     narrow, wide = sorted([source.bits, target.bits])
@@ -105,7 +118,7 @@ def _bitcast(ctx: Evaluation, value: Array) -> Array:
     bits = value.view(f"u{source.bytes}").astype(np.uint64) & np.uint64(2**source.bits - 1)
     shifts = np.arange(0, wide, narrow, dtype=np.uint64)
     if source.bits > target.bits:
-        bits = bits[..., None] >> shifts & np.uint64(2**narrow - 1)
+        bits = (bits[..., None] >> shifts) & np.uint64(2**narrow - 1)
     elif source.bits < target.bits:
         bits = np.bitwise_or.reduce(bits << shifts, -1)
     return np.asarray(bits).astype(f"u{target.bytes}").view(target.numpy)
@@ -118,10 +131,12 @@ def _bitcast_element(scope: Scope, index: Index) -> Scalar:
     source_bits, target_bits = dtypes.unsigned(source.bits), dtypes.unsigned(target.bits)
     if source.bits > target.bits:
         shift = index_scalar(index[-1] * target.bits).to(source_bits)
-        return (scope.read(0, index[:-1]).view(source_bits) >> shift).to(target_bits).view(target)
+        whole = scope.read(0, index[:-1]).view(source_bits)
+        return (whole >> shift).to(target_bits).view(target)
     whole = constant(0, target_bits)
-    for part in range(target.bits // source.bits):
-        whole |= scope.read(0, (*index, part)).view(source_bits).to(target_bits) << part * source.bits
+    for position in range(target.bits // source.bits):
+        part = scope.read(0, (*index, position)).view(source_bits)
+        whole |= part.to(target_bits) << (position * source.bits)
     return whole.view(target)
 
 
@@ -144,39 +159,46 @@ def _reduced_type(ctx: OpContext) -> TensorType:
     return common_type(ctx)
 
 
-def _kept_bits(ctx: OpContext) -> tuple[int, int | None]:
-    """Of the mantissa; and the greatest exponent, if that is less than the dtype's own."""
+def _reduced_format(ctx: OpContext) -> tuple[int, int | None]:
+    """The mantissa bits that `reduce-precision` keeps, and its greatest exponent, or None if the range stays."""
     info = ml_dtypes.finfo(ctx.node.operands[0].dtype.numpy)
-    greatest = 2 ** (ctx["exponent_bits"] - 1) - 1 if ctx["exponent_bits"] < info.nexp else None
-    return min(ctx["mantissa_bits"], info.nmant), greatest
+    mantissa_bits = min(ctx["mantissa_bits"], info.nmant)
+    if ctx["exponent_bits"] >= info.nexp:
+        return mantissa_bits, None
+    return mantissa_bits, 2 ** (ctx["exponent_bits"] - 1) - 1
 
 
 def _reduce_precision(ctx: Evaluation, value: Array) -> Array:
-    x, (mantissa, greatest) = value.astype(np.float64), _kept_bits(ctx)
-    least = ml_dtypes.finfo(value.dtype).minexp
-    unit = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, least) - mantissa)
-    count = np.abs(x) / unit
+    mantissa_bits, max_exponent = _reduced_format(ctx)
+    min_exponent = ml_dtypes.finfo(value.dtype).minexp
+    x = value.astype(np.float64)
+    exponent = np.frexp(x)[1] - 1
+    ulp = np.ldexp(1.0, np.maximum(exponent, min_exponent) - mantissa_bits)
+    ulps = np.abs(x) / ulp
     # With no mantissa left, the bit that decides a tie is the lowest of the exponent.
-    goes_down = (count == 1.5) & (mantissa == 0) & (np.frexp(x)[1] % 2 == 0)
-    rounded = np.where(goes_down, 1, np.rint(count)) * unit
-    if greatest is not None:
-        rounded = np.where(
-            rounded >= 2.0 ** (greatest + 1), np.inf, np.where(rounded < 2.0 ** (1 - greatest), 0, rounded)
-        )
-    return convert(np.where(np.isfinite(x), np.copysign(rounded, x), x), ctx.result.dtype)
+    tie_goes_down = (ulps == 1.5) & (mantissa_bits == 0) & (exponent % 2 == 1)
+    size = np.where(tie_goes_down, 1, np.rint(ulps)) * ulp
+    if max_exponent is not None:
+        flushed = np.where(size < 2.0 ** (1 - max_exponent), 0, size)
+        size = np.where(size >= 2.0 ** (max_exponent + 1), np.inf, flushed)
+    return convert(np.where(np.isfinite(x), np.copysign(size, x), x), ctx.result.dtype)
 
 
-def _expand_reduce_precision(ctx: OpContext, narrow: Scalar) -> Scalar:
-    x, (mantissa, greatest) = narrow.to(dtypes.f32) if narrow.dtype.is_narrow_float else narrow, _kept_bits(ctx)
-    size, least = abs(x), ml_dtypes.finfo(narrow.dtype.numpy).minexp
-    if dropped := np.finfo(x.dtype.numpy).nmant - mantissa:
+def _expand_reduce_precision(ctx: OpContext, operand: Scalar) -> Scalar:
+    mantissa_bits, max_exponent = _reduced_format(ctx)
+    min_exponent = ml_dtypes.finfo(operand.dtype.numpy).minexp
+    x = operand.to(dtypes.f32) if operand.dtype.is_narrow_float else operand
+    size = abs(x)
+    dropped = np.finfo(x.dtype.numpy).nmant - mantissa_bits
+    if dropped:
         bits = size.view(dtypes.unsigned(x.dtype.bits))
-        rounded = (bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1) >> dropped << dropped).view(x.dtype)
-        magic = 2.0 ** (least + dropped)  # adding it rounds the subnormals of the dtype
-        size = select(size < 2.0**least, size + magic - magic, rounded)
-    if greatest is not None:
-        size = select(size >= 2.0 ** (greatest + 1), np.inf, select(size < 2.0 ** (1 - greatest), 0, size))
-    return select(x.is_nan(), x, instruction("llvm.copysign", size, x)).to(narrow.dtype)
+        rounded = (narrow_floats.shift_right_to_even(bits, dropped) << dropped).view(x.dtype)
+        magic = 2.0 ** (min_exponent + dropped)  # adding it rounds the subnormals of the dtype
+        size = select(size < 2.0**min_exponent, size + magic - magic, rounded)
+    if max_exponent is not None:
+        flushed = select(size < 2.0 ** (1 - max_exponent), 0, size)
+        size = select(size >= 2.0 ** (max_exponent + 1), np.inf, flushed)
+    return select(x.is_nan(), x, with_sign_of(size, x)).to(operand.dtype)
 
 
 pointwise(

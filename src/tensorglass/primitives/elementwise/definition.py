@@ -1,4 +1,4 @@
-"""What all elementwise ops share, so that each is a few lines."""
+"""The type rule, evaluation and lowering that elementwise ops share, so that each is defined in a few lines."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -34,10 +34,10 @@ def elementwise(
     weight: int = 1,
     **fields: Any,
 ) -> Op:
-    """An op on operands of one type, defined on the kinds of dtype that `native` has a recipe for.
-
-    The reference is given floats as f64, and recipes are given narrow floats as f32. Either result
-    is then rounded. A reference with a parameter `bits` is told the width of its operands.
+    """Define an op on operands of one type, for the kinds of dtype that `native` has a recipe for.
+    The NumPy `reference` is given floats as f64, and recipes are given narrow floats as f32. Either result is then
+    rounded. A reference with a parameter `bits` is told the width of its operands. `result` maps the operands' dtype
+    to the result's, and other `fields` go to the `Op` as they are.
     """
     wants_width = isinstance(reference, FunctionType) and "bits" in inspect.signature(reference).parameters
 
@@ -46,12 +46,14 @@ def elementwise(
         return TensorType(result(operand.dtype), operand.shape)
 
     def evaluate(ctx: Evaluation, *values: Array) -> Array:
-        dtype, wanted = ctx.node.operands[0].dtype, ctx.result.dtype
-        precise = {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}.get(dtype.kind)
+        source, target = ctx.node.operands[0].dtype, ctx.result.dtype
+        precise = {Kind.FLOAT: np.float64, Kind.COMPLEX: np.complex128}.get(source.kind)
         operands = [value.astype(precise) if precise else computable(value) for value in values]
-        result = np.asarray(reference(*operands, **{"bits": dtype.bits} if wants_width else {}))
-        # Narrow floats are rounded twice, as in native code and in XLA.
-        return rounded_to(result.astype(np.float32), wanted) if wanted.is_narrow_float else result.astype(wanted.numpy)
+        options = {"bits": source.bits} if wants_width else {}
+        unrounded = np.asarray(reference(*operands, **options))
+        if target.is_narrow_float:  # rounded twice, as in native code and in XLA
+            return rounded_to(unrounded.astype(np.float32), target)
+        return unrounded.astype(target.numpy)
 
     def expand(ctx: OpContext, *operands: Scalar) -> Scalar:
         dtype = operands[0].dtype
@@ -76,25 +78,25 @@ def elementwise(
 
 
 def pointwise(name: str, doc: str, *, weight: int = 1, **fields: Any) -> Op:
-    """An elementwise op that brings its own type rule, reference and expansion."""
-    return define(
-        name, doc, Category.ELEMENTWISE, weight=weight, **{"element": same_op_on_elements, "peers": (0, None), **fields}
-    )
+    """Define an elementwise op that brings its own type rule, reference and expansion."""
+    fields.setdefault("element", same_op_on_elements)
+    fields.setdefault("peers", (0, None))
+    return define(name, doc, Category.ELEMENTWISE, weight=weight, **fields)
 
 
 def computable(value: Array) -> Array:
-    """The same values, in a dtype that NumPy itself has."""
+    """The same values in a dtype that NumPy itself can compute with, rather than one from ml_dtypes."""
     dtype = dtypes.FROM_NUMPY[value.dtype]
     if dtype.is_narrow_float:
         return value.astype(np.float32)
-    return (
-        value.astype(f"{'i' if dtype.kind is Kind.SIGNED else 'u'}{dtype.bytes}", copy=False)
-        if dtype.kind in Kind.INTEGER
-        else value
-    )
+    if dtype.kind in Kind.INTEGER:
+        letter = "i" if dtype.kind is Kind.SIGNED else "u"
+        return value.astype(f"{letter}{dtype.bytes}", copy=False)
+    return value
 
 
 def common_type(ctx: OpContext) -> TensorType:
+    """The type of all the operands. It is an error if they differ, or if the op is not defined on their dtype."""
     first, *others = ctx.tensors
     ctx.need_kind(first, ctx.op.kinds)
     for other in others:
@@ -104,6 +106,7 @@ def common_type(ctx: OpContext) -> TensorType:
 
 
 def same_op_on_elements(scope: Scope, index: Index) -> Scalar:
+    """One element of an elementwise op's result: the same op, on the operands' elements at that index."""
     # A few ops, such as clamp, also take a scalar in place of a tensor.
     operands = [scope.read(number, index if type.rank else ()) for number, type in enumerate(scope.tensors)]
     attributes = {name: value for name, value in scope.node.attributes.items() if name in scope.op.attributes}

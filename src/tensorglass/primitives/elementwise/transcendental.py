@@ -14,14 +14,18 @@ from tensorglass.primitives.maths.complex_numbers import in_double_precision, li
 from tensorglass.primitives.scalar import Scalar, select
 
 _LIBRARY_CALL = 60
+"""The weight of an op that calls the C library, one element at a time."""
 
 
 def _function(
     name: str, doc: str, reference: Callable[..., Any], real: Recipe, complex: Recipe | None = None, **fields: Any
 ) -> None:
-    weight = _LIBRARY_CALL if str(real).startswith("libm.") else 20
-    native = {Kind.FLOAT: real} | ({Kind.COMPLEX: complex} if complex else {})
-    elementwise(name, doc, reference, native, **{"weight": weight, **fields})
+    """Define a function of floats and, if it has a recipe for them, of complex numbers."""
+    native = {Kind.FLOAT: real}
+    if complex:
+        native[Kind.COMPLEX] = complex
+    fields.setdefault("weight", _LIBRARY_CALL if str(real).startswith("libm.") else 20)
+    elementwise(name, doc, reference, native, **fields)
 
 
 def _rsqrt(x: Scalar) -> Scalar:
@@ -29,7 +33,7 @@ def _rsqrt(x: Scalar) -> Scalar:
 
 
 def _by_kind(real: Callable[..., Any], complex: Callable[..., Any]) -> Callable[..., Any]:
-    """A reference from one for floats and one for complex numbers."""
+    """A reference that dispatches to `real` for floats and to `complex` for complex numbers."""
     return lambda *operands: (complex if operands[0].dtype.kind == "c" else real)(*operands)
 
 
@@ -105,9 +109,12 @@ def _power(base: Array, exponent: Array) -> Any:
 
 
 def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
-    power, square = base.like(1), base
+    """Exponentiation by squaring, unrolled over every bit of the exponent."""
+    power = base.like(1)
+    square = base
     for bit in range(base.dtype.bits):
-        power = select((exponent >> bit & 1).equals(1), power * square, power)
+        is_set = ((exponent >> bit) & 1).equals(1)
+        power = select(is_set, power * square, power)
         square = square * square
     return select((exponent < 0) & ~abs(base).equals(1), 0, power)
 

@@ -1,6 +1,8 @@
-"""Exponentials and logarithms for f32 and f64, without branches or tables, so that they vectorise.
+"""Exponentials, logarithms and erf for f32 and f64, without branches or tables, so that they vectorise.
 
-`docs/numerics.md` gives their error bounds, and the tests hold them to those.
+Each reduces its argument to a small range, evaluates a polynomial there, and undoes the reduction. The polynomials
+are truncated Taylor series, but for erf's, which are Chebyshev interpolants. `tests/primitives/test_accuracy.py`
+measures each function's error in ulps, against the bound that `docs/numerics.md` gives.
 """
 
 import math
@@ -12,13 +14,13 @@ import numpy as np
 from tensorglass.ir import dtypes
 from tensorglass.primitives.scalar import Scalar, instruction, multiply_add, select
 
-# ln 2 in two parts. The first is short, so its product with any exponent is exact.
+# ln 2 in two parts, for Cody-Waite reduction. The first is short, so its product with any exponent is exact.
 LN2_HIGH = 22713 / 32768
 LN2_LOW = 1.4286068203094173e-06
 
 
 def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """The coefficients go from the constant upwards."""
+    """A polynomial in `x` by Horner's rule. The coefficients go from the constant term upwards."""
     value = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         value = multiply_add(value, x, coefficient)
@@ -30,30 +32,39 @@ def _at_most(x: Scalar, limit: float) -> Scalar:
 
 
 def with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
+    """C's `copysign(magnitude, x)`."""
     return instruction("llvm.copysign", magnitude, x)
 
 
 def _power_of_two(exponent: Scalar, model: Scalar) -> Scalar:
+    """2**exponent in the dtype of `model`, built from its bits. It must be a normal number."""
     info = np.finfo(model.dtype.numpy)
-    return (exponent + (info.maxexp - 1) << info.nmant).view(model.dtype)
+    bias = info.maxexp - 1
+    return ((exponent + bias) << info.nmant).view(model.dtype)
 
 
 def scaled(x: Scalar, exponent: Scalar) -> Scalar:
-    """By a power of 2. Two steps reach both the subnormals and infinity."""
+    """x * 2**exponent, as C's `ldexp`. Scaling in two steps reaches both the subnormals and infinity."""
     return x * _power_of_two(exponent >> 1, x) * _power_of_two(exponent - (exponent >> 1), x)
 
 
 def _split_exponential(x: Scalar) -> tuple[Scalar, Scalar]:
-    """An integer n and a small q such that exp(x) = 2**n * (1 + q)."""
+    """An integer n and a small q such that exp(x) = 2**n * (1 + q).
+
+    Cody-Waite range reduction gives x = n ln 2 + r with |r| <= ln 2 / 2, and q is the Taylor series of exp(r) - 1.
+    Leaving the 1 out lets `expm1` and `tanh` keep their accuracy near 0.
+    """
     integer = dtypes.signed(x.dtype.bits)
     # Floats near this number are whole, so adding it rounds, and leaves the integer in the low bits.
     magic = x.like(1.5 * 2.0 ** np.finfo(x.dtype.numpy).nmant)
     shifted = multiply_add(x, 1 / math.log(2), magic)
+    exponent = shifted.view(integer) - magic.view(integer)
     whole = shifted - magic
     rest = multiply_add(whole, -LN2_LOW, multiply_add(whole, -LN2_HIGH, x))
+
     degree = 7 if x.dtype is dtypes.f32 else 13
     series = polynomial(rest, [1 / math.factorial(power) for power in range(2, degree + 1)])
-    return shifted.view(integer) - magic.view(integer), multiply_add(series, rest * rest, rest)
+    return exponent, multiply_add(series, rest * rest, rest)
 
 
 def _overflow_threshold(x: Scalar) -> float:
@@ -62,6 +73,7 @@ def _overflow_threshold(x: Scalar) -> float:
 
 
 def exp(x: Scalar) -> Scalar:
+    """e**x, as 2**n * (1 + q). Results that are subnormal are computed, not flushed to zero."""
     info = np.finfo(x.dtype.numpy)
     # Masked softmax is full of these, and computing with subnormals on the way to 0 would be slow.
     vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
@@ -73,6 +85,7 @@ def exp(x: Scalar) -> Scalar:
 
 
 def expm1(x: Scalar) -> Scalar:
+    """exp(x) - 1, as 2**n * q + (2**n - 1), in which nothing cancels near 0."""
     bounded = _at_most(select(x < -40, -40, x), _overflow_threshold(x))
     exponent, fraction = _split_exponential(bounded)
     # Half the scale, since the whole may overflow where the result does not.
@@ -81,6 +94,7 @@ def expm1(x: Scalar) -> Scalar:
 
 
 def tanh(x: Scalar) -> Scalar:
+    """tanh(x), as t / (t + 2) with t = expm1(2|x|). Beyond 20 it rounds to 1."""
     exponent, fraction = _split_exponential(_at_most(abs(x), 20) * 2)
     scale = _power_of_two(exponent, x)
     grown = multiply_add(fraction, scale, scale - 1)
@@ -88,26 +102,32 @@ def tanh(x: Scalar) -> Scalar:
 
 
 def logistic(x: Scalar) -> Scalar:
+    """1 / (1 + exp(-x)), from exp(-|x|), which cannot overflow."""
     small = exp(-abs(x))
     return select(x < 0, small, 1) / (small + 1)
 
 
 def logarithm_parts(x: Scalar) -> tuple[Scalar, Scalar]:
-    """x = 2**whole * (1 + fraction), with 1 + fraction within a factor of the root of 2 from 1."""
-    info, integer = np.finfo(x.dtype.numpy), dtypes.signed(x.dtype.bits)
+    """The range reduction for logarithms: floats n and f with x = 2**n * (1 + f) and sqrt(1/2) <= 1 + f < sqrt(2)."""
+    info = np.finfo(x.dtype.numpy)
+    integer = dtypes.signed(x.dtype.bits)
     is_subnormal = x < float(info.smallest_normal)
     bits = select(is_subnormal, x * 2.0**info.nmant, x).view(integer)
-    exponent = bits - x.like(math.sqrt(0.5)).view(integer) >> info.nmant
+    # Subtracting the bits of sqrt(1/2) borrows from the exponent just when the mantissa is below that of sqrt(2).
+    exponent = (bits - x.like(math.sqrt(0.5)).view(integer)) >> info.nmant
     fraction = (bits - (exponent << info.nmant)).view(x.dtype) - 1
-    return select(is_subnormal, exponent - info.nmant, exponent).to(dtypes.s32).to(x.dtype), fraction
+    whole = select(is_subnormal, exponent - info.nmant, exponent)
+    return whole.to(dtypes.s32).to(x.dtype), fraction
 
 
 def log(x: Scalar) -> Scalar:
+    """The natural logarithm, as n ln 2 + log(1 + f), by the series of atanh. Small terms are added first."""
     whole, fraction = logarithm_parts(x)
     # log(1 + f) = 2 atanh(s) = f - s * (f - 2/3 s**2 - 2/5 s**4 - ...), where s = f / (2 + f).
     ratio = fraction / (fraction + 2)
     square = ratio * ratio
-    series = polynomial(square, [2 / (2 * k + 3) for k in range(4 if x.dtype is dtypes.f32 else 10)])
+    terms = 4 if x.dtype is dtypes.f32 else 10
+    series = polynomial(square, [2 / (2 * k + 3) for k in range(terms)])
     small = multiply_add(ratio, multiply_add(series, square, -fraction), whole * LN2_LOW)
     value = multiply_add(whole, LN2_HIGH, small + fraction)
     special = select(x.equals(0), -np.inf, select(x < 0, np.nan, x))
@@ -115,6 +135,7 @@ def log(x: Scalar) -> Scalar:
 
 
 def log1p(x: Scalar) -> Scalar:
+    """log(1 + x), as the logarithm of the rounded sum with a first-order correction."""
     rounded = x + 1
     # What the addition lost, times the slope of the logarithm.
     correction = select((rounded > 0) & (rounded < np.inf), (x - (rounded - 1)) / rounded, 0)
@@ -123,17 +144,22 @@ def log1p(x: Scalar) -> Scalar:
 
 @cache
 def _erf_fits() -> tuple[list[float], list[float]]:
-    """erf(x) / x - 1 as a polynomial in x**2 up to 1, and log(erfc(x)) as one in x - 1 up to 4."""
+    """The coefficients of the two polynomials of `erf`, by Chebyshev interpolation, which is close to minimax.
+
+    The first is erf(x) / x - 1 in x**2, for x up to 1. The second is log(erfc(x)) in x - 1, for x from 1 to 4.
+    """
 
     def fit(function: object, degree: int, end: float) -> list[float]:
         series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (0, end))  # type: ignore[arg-type]
         return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
 
     near = fit(lambda square: math.erf(square**0.5) / square**0.5 - 1, 6, 1)
-    return near, fit(lambda offset: math.log(math.erfc(offset + 1)), 8, 3)
+    far = fit(lambda offset: math.log(math.erfc(offset + 1)), 8, 3)
+    return near, far
 
 
 def erf(x: Scalar) -> Scalar:
+    """The error function: two polynomials for f32, where it rounds to 1 beyond 4, and the C library's for f64."""
     if x.dtype is dtypes.f64:
         return instruction("libm.erf", x)
     near, far = _erf_fits()

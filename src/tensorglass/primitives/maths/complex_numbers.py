@@ -1,4 +1,7 @@
-"""Complex arithmetic in terms of real arithmetic. Native code holds a complex number as its bits."""
+"""Complex arithmetic in terms of real arithmetic. Native code holds a complex number as its bits.
+
+Throughout, z = a + bi and w = c + di. `elementwise/complex_references.py` has the interpreter's counterparts.
+"""
 
 from collections.abc import Callable
 from math import inf, nan
@@ -11,46 +14,62 @@ Recipe = Callable[..., Scalar]
 
 
 def parts(z: Scalar) -> tuple[Scalar, Scalar]:
+    """The real and the imaginary part."""
     real = dtypes.real_part(z.dtype)
     return instruction("real", z, to=real), instruction("imag", z, to=real)
 
 
 def make(real: Scalar, imaginary: Scalar) -> Scalar:
+    """The complex number with these parts."""
     return instruction("complex", real, imaginary, to=dtypes.complex_of(real.dtype))
 
 
 def on_both_parts(op: str) -> Recipe:
-    return lambda *operands: make(*(first.apply(op, *rest) for first, *rest in zip(*map(parts, operands), strict=True)))
+    """A recipe that applies a real op to the real parts and to the imaginary parts, as addition does."""
+
+    def recipe(*operands: Scalar) -> Scalar:
+        reals, imaginaries = zip(*map(parts, operands), strict=True)
+        return make(reals[0].apply(op, *reals[1:]), imaginaries[0].apply(op, *imaginaries[1:]))
+
+    return recipe
 
 
 def in_double_precision(recipe: Recipe) -> Recipe:
-    return lambda *operands: recipe(*(z.to(dtypes.c128) for z in operands)).to(operands[0].dtype)
+    """A recipe that runs `recipe` in c128, and rounds the result to the dtype of the operands."""
+
+    def widened(*operands: Scalar) -> Scalar:
+        result = recipe(*(z.to(dtypes.c128) for z in operands))
+        return result.to(operands[0].dtype)
+
+    return widened
 
 
 def library(name: str) -> Recipe:
-    """Only C's functions on doubles are called in the same way on every machine."""
+    """A recipe that calls the C library in c128. Only its functions on doubles are passed alike on every machine."""
     return in_double_precision(lambda *operands: instruction(f"libm.{name}", *operands))
 
 
 def multiply(z: Scalar, w: Scalar) -> Scalar:
+    """z * w by the schoolbook formula, with no recovery of infinities."""
     (a, b), (c, d) = parts(z), parts(w)
     return make(a * c - b * d, a * d + b * c)
 
 
 def is_finite(z: Scalar) -> Scalar:
+    """Whether both parts are finite."""
     a, b = parts(z)
     return (abs(a) < inf) & (abs(b) < inf)
 
 
 def is_infinite(z: Scalar) -> Scalar:
-    """As in C, one infinite part makes it so, even if the other is NaN."""
+    """Whether either part is infinite. As in C, the other may be NaN."""
     a, b = parts(z)
     return abs(a).equals(inf) | abs(b).equals(inf)
 
 
 @in_double_precision
 def divide(z: Scalar, w: Scalar) -> Scalar:
-    """Smith's method, which scales by the larger part of the divisor so that nothing overflows early."""
+    """z / w by Smith's method, which scales by the larger part of the divisor so that nothing overflows early."""
     (a, b), (c, d) = parts(z), parts(w)
     is_flat = abs(c) >= abs(d)
     larger, smaller = select(is_flat, c, d), select(is_flat, d, c)
@@ -69,23 +88,29 @@ def _limit_of_quotient(z: Scalar, w: Scalar) -> Scalar:
         return select(is_infinite(x), make(*units), x)
 
     (a, b), (c, d) = parts(direction(z)), parts(direction(w))
-    size = select(is_infinite(z), select(is_finite(w), inf, a.like(nan)), select(is_infinite(w), 0, a.like(nan)))
+    of_infinite = select(is_finite(w), inf, a.like(nan))
+    of_finite = select(is_infinite(w), 0, a.like(nan))
+    size = select(is_infinite(z), of_infinite, of_finite)
     limit = make(size * (a * c + b * d), size * (b * c - a * d))
     by_zero = make(*(with_sign_of(c.like(inf), c) * part for part in parts(z)))
     return select(w.equals(0), by_zero, limit)
 
 
 def magnitude(z: Scalar) -> Scalar:
+    """|z|, without overflow in the squares."""
     return instruction("libm.hypot", *parts(z))
 
 
 def sign(z: Scalar) -> Scalar:
-    (a, b), size = parts(z), magnitude(z)
+    """z / |z|, or z itself if that is zero."""
+    a, b = parts(z)
+    size = magnitude(z)
     return select(size.equals(0), z, make(a / size, b / size))
 
 
 @in_double_precision
 def expm1(z: Scalar) -> Scalar:
+    """exp(z) - 1. For small a the real part is expm1(a) cos b - 2 sin(b/2)**2, which avoids subtracting 1."""
     a, b = parts(z)
     half = (b / 2).apply("sine")
     real = a.apply("exponential-minus-one") * b.apply("cosine") - half * half * 2
@@ -95,9 +120,11 @@ def expm1(z: Scalar) -> Scalar:
 
 @in_double_precision
 def log1p(z: Scalar) -> Scalar:
+    """log(1 + z). Near 0 the real part is log1p(|1 + z|**2 - 1) / 2, which avoids rounding 1 + a."""
     a, b = parts(z)
     near = (a * (a + 2) + b * b).apply("log-plus-one") / 2
-    real = select(magnitude(z) < 0.5, near, magnitude(make(a + 1, b)).apply("log"))
+    far = magnitude(make(a + 1, b)).apply("log")
+    real = select(magnitude(z) < 0.5, near, far)
     return make(real, b.apply("atan2", a + 1))
 
 
@@ -105,7 +132,8 @@ def log1p(z: Scalar) -> Scalar:
 def atan2(y: Scalar, x: Scalar) -> Scalar:
     """-i log((x + iy) / sqrt(x**2 + y**2))."""
     c, d = parts(y)
-    a, b = parts(((x + make(-d, c)) / (x * x + y * y).apply("sqrt")).apply("log"))
+    direction = (x + make(-d, c)) / (x * x + y * y).apply("sqrt")
+    a, b = parts(direction.apply("log"))
     return make(b, -a)
 
 
@@ -122,9 +150,11 @@ def power(z: Scalar, w: Scalar) -> Scalar:
     return select(w.equals(0) | z.equals(1), 1, select(z.equals(0) & (c > 0), 0, general))
 
 
-def precedes(z: Scalar, w: Scalar, direction: str) -> Scalar:
-    """By the real parts, and where those are equal by the imaginary ones."""
+def compare(z: Scalar, w: Scalar, direction: str) -> Scalar:
+    """A lexicographic comparison: by the real parts, and where those are equal by the imaginary ones."""
     (a, b), (c, d) = parts(z), parts(w)
-    if direction in ("EQ", "NE"):
-        return a.equals(c) & b.equals(d) if direction == "EQ" else a.compare("NE", c) | b.compare("NE", d)
+    if direction == "EQ":
+        return a.equals(c) & b.equals(d)
+    if direction == "NE":
+        return a.compare("NE", c) | b.compare("NE", d)
     return select(a.equals(c), b.compare(direction, d), a.compare(direction, c))

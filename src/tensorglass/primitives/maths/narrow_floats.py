@@ -1,6 +1,7 @@
-"""Converting to and from floats of fewer than 32 bits, with integer arithmetic on their bits.
+"""Conversion to and from floats of fewer than 32 bits, by integer arithmetic on their bits.
 
-So they need no support from the machine. Each format's special codes are learnt from ml_dtypes.
+So they need no support from the machine. A *code* is the bit pattern of a narrow float, as an unsigned integer. Each
+format's special codes are learnt from ml_dtypes. `tests/primitives/test_special_values.py` checks the rounding.
 """
 
 from dataclasses import dataclass
@@ -13,25 +14,35 @@ from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.primitives.scalar import Scalar, constant, select
 
+_F32_MANTISSA_BITS = 23
+_F32_MIN_EXPONENT = -126
+_F32_EXPONENT_MASK = 0xFF << _F32_MANTISSA_BITS
+_F32_NAN = 0x7FC00000
+
 
 @dataclass(frozen=True)
-class _Format:
-    mantissa: int
-    least_exponent: int
-    """That of the smallest normal number."""
+class _Encoding:
+    """How a narrow float format lays out its bits, and which special values it has."""
+
+    mantissa_bits: int
+    min_exponent: int
+    """The exponent of the smallest normal number."""
     sign: int
-    """The sign bit, or 0 if there is none."""
+    """The mask of the sign bit, or 0 if there is none."""
     greatest: int
-    """This and the rest are codes."""
+    """The code of the greatest finite number."""
     overflow: int
+    """The code that infinity becomes: infinity, NaN or the greatest number, whichever the format has first."""
     nan: int
+    """The code that NaN becomes."""
     negative_zero: int
+    """The code that -0 becomes. It is 0 in the formats that use the sign bit alone for NaN."""
     has_infinity: bool
     has_zero: bool
 
 
 @cache
-def _format(dtype: DType) -> _Format:
+def _encoding(dtype: DType) -> _Encoding:
     def rounded(value: float) -> Array:
         with np.errstate(all="ignore"):
             return np.array(value, np.float32).astype(dtype.numpy)
@@ -40,40 +51,57 @@ def _format(dtype: DType) -> _Format:
         return int(rounded(value).view(f"u{dtype.bytes}"))
 
     info = ml_dtypes.finfo(dtype.numpy)
-    sign = 1 << dtype.bits - 1 if float(info.min) < 0 else 0
-    codes = code(float(info.max)), code(np.inf), code(np.nan), code(-0.0)
-    return _Format(info.nmant, info.minexp, sign, *codes, float(rounded(np.inf)) == np.inf, float(rounded(0)) == 0)
+    is_signed = float(info.min) < 0
+    return _Encoding(
+        mantissa_bits=info.nmant,
+        min_exponent=info.minexp,
+        sign=1 << (dtype.bits - 1) if is_signed else 0,
+        greatest=code(float(info.max)),
+        overflow=code(np.inf),
+        nan=code(np.nan),
+        negative_zero=code(-0.0),
+        has_infinity=float(rounded(np.inf)) == np.inf,
+        has_zero=float(rounded(0)) == 0,
+    )
 
 
 def rounded_to(value: Array, dtype: DType) -> Array:
-    """What `narrow` gives, in NumPy. A format without NaN turns it into -0, whichever sign it had."""
-    form = _format(dtype)
+    """An array rounded to a narrow float, as `narrow` does it. A format without NaN turns any NaN into -0."""
+    form = _encoding(dtype)
     lacks_nan = form.sign and form.nan == form.negative_zero
-    return (np.where(np.isnan(value), -0.0, value) if lacks_nan else value).astype(dtype.numpy)
+    if lacks_nan:
+        value = np.where(np.isnan(value), -0.0, value)
+    return value.astype(dtype.numpy)
 
 
 def widen(x: Scalar) -> Scalar:
-    """As f32."""
-    form, bits = _format(x.dtype), x.view(dtypes.unsigned(8 * x.dtype.bytes)).to(dtypes.unsigned(32))
-    if x.dtype is dtypes.bf16:
-        return (bits << 16).view(dtypes.f32)
-    magnitude = bits & form.sign - 1 if form.sign else bits
-    moved = magnitude << 23 - form.mantissa
+    """A narrow float as an f32, which is exact."""
+    form = _encoding(x.dtype)
+    code = x.view(dtypes.unsigned(8 * x.dtype.bytes)).to(dtypes.unsigned(32))
+    if x.dtype is dtypes.bf16:  # the upper half of an f32
+        return (code << 16).view(dtypes.f32)
+
+    magnitude = code & (form.sign - 1) if form.sign else code
+    aligned = magnitude << (_F32_MANTISSA_BITS - form.mantissa_bits)
     if form.has_zero:
         # Multiplying moves the exponent to the new bias, and normalises subnormals on the way.
-        value = (moved.view(dtypes.f32) * 2.0 ** (form.least_exponent + 126)).view(bits.dtype)
+        rebiased = aligned.view(dtypes.f32) * 2.0 ** (form.min_exponent - _F32_MIN_EXPONENT)
+        bits = rebiased.view(code.dtype)
     else:
-        value = select(bits.equals(0), 1 << 22, moved)  # e8m0, whose least value is a subnormal of f32
-    special = moved | 0xFF << 23 if form.has_infinity else bits.like(0x7FC00000)
-    value = select(magnitude > form.greatest, special, value)
+        bits = select(code.equals(0), 1 << 22, aligned)  # e8m0, whose least value is a subnormal of f32
+
+    not_finite = aligned | _F32_EXPONENT_MASK if form.has_infinity else code.like(_F32_NAN)
+    bits = select(magnitude > form.greatest, not_finite, bits)
     if form.sign and not form.negative_zero:
-        value = select(bits.equals(form.sign), 0x7FC00000, value)
-    return (value | (bits & form.sign) << 32 - x.dtype.bits).view(dtypes.f32)
+        bits = select(code.equals(form.sign), _F32_NAN, bits)
+    sign = (code & form.sign) << (32 - x.dtype.bits)
+    return (bits | sign).view(dtypes.f32)
 
 
 def narrow(x: Scalar, target: DType) -> Scalar:
-    """An integer, an f32 or an f64, rounded once, to nearest even."""
-    form, x = _format(target), _rounded_to_odd(x)
+    """An integer, an f32 or an f64 as a narrow float, correctly rounded: to nearest, with ties to even."""
+    form = _encoding(target)
+    x = _rounded_to_odd(x)
     magnitude = _rounded_magnitude(x, target, form)
     is_negative = x.view(dtypes.signed(x.dtype.bits)) < 0
     if form.sign:
@@ -81,40 +109,57 @@ def narrow(x: Scalar, target: DType) -> Scalar:
         magnitude = select(x.is_nan(), form.nan, magnitude)
         code = select(has_sign, magnitude | form.sign, magnitude)
     else:
-        code = select(x.is_nan() | ((x < 0) if form.has_zero else (x <= 0)), form.nan, magnitude)
+        is_out_of_domain = x < 0 if form.has_zero else x <= 0
+        code = select(x.is_nan() | is_out_of_domain, form.nan, magnitude)
     return code.to(dtypes.unsigned(8 * target.bytes)).view(target)
 
 
 def _rounded_to_odd(x: Scalar) -> Scalar:
-    """As f32, where a value that lies between two takes the one whose last bit is set.
+    """A number as an f32, rounded to odd: if it is inexact, to the neighbour whose last bit is set.
 
-    That one is never a tie of a narrower format, nor across one, so rounding it again is as good as rounding once.
+    This avoids double rounding. That neighbour is never a tie of a narrower format, nor across one, so rounding it
+    again gives what rounding the number directly would.
     """
     if x.dtype is dtypes.f32 or x.dtype.bits <= 16:
         return x.to(dtypes.f32)
     if x.dtype.kind in Kind.INTEGER and x.dtype.bits == 64:
-        # An f64 may have no room for the lowest 11 bits, so the next one records whether any of them is set.
-        sticky = (x | (x & 0x7FF) + 0x7FF) & ~0x7FF
+        # An f64 may have no room for the lowest 11 bits, so the next one becomes a sticky bit for them.
+        sticky = (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF
         fits = (x < 2**53) & (x > -(2**53)) if x.dtype.kind is Kind.SIGNED else x < 2**53
         x = select(fits, x, sticky)
     exact = x.to(dtypes.f64)
     nearest = exact.to(dtypes.f32)
-    bits, rounded = nearest.view(dtypes.unsigned(32)), nearest.to(dtypes.f64)
+    bits = nearest.view(dtypes.unsigned(32))
+    rounded = nearest.to(dtypes.f64)
     truncated = select(abs(rounded) > abs(exact), bits - 1, bits)
     return select(rounded.equals(exact), bits, truncated | 1).view(dtypes.f32)
 
 
-def _rounded_magnitude(x: Scalar, target: DType, form: _Format) -> Scalar:
-    wide, bits = np.finfo(x.dtype.numpy), abs(x).view(dtypes.unsigned(x.dtype.bits))
-    dropped = wide.nmant - form.mantissa
+def shift_right_to_even(bits: Scalar, count: int) -> Scalar:
+    """An unsigned integer divided by 2**count, rounded to nearest with ties to even.
+
+    On the bits of a float this rounds the mantissa, and a carry rightly raises the exponent.
+    """
+    lowest_kept = (bits >> count) & 1
+    just_under_half = (1 << (count - 1)) - 1
+    return (bits + lowest_kept + just_under_half) >> count
+
+
+def _rounded_magnitude(x: Scalar, target: DType, form: _Encoding) -> Scalar:
+    """The code of `abs(x)` in the target format, for an f32 that is not NaN."""
+    bits = abs(x).view(dtypes.unsigned(32))
+    dropped = _F32_MANTISSA_BITS - form.mantissa_bits
     if not form.has_zero:  # with no mantissa there is no even side, and ties go up
-        code = (bits + (1 << dropped - 1) >> dropped).apply("minimum", form.overflow)
-        return select(bits < 3 << dropped - 2, 0, code)  # the least value is a subnormal of f32
-    rounded = bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1) >> dropped
-    if target is dtypes.bf16:
+        half = 1 << (dropped - 1)
+        code = ((bits + half) >> dropped).apply("minimum", form.overflow)
+        return select(bits < 3 << (dropped - 2), 0, code)  # the least value is a subnormal of f32
+
+    rounded = shift_right_to_even(bits, dropped)
+    if target is dtypes.bf16:  # it has the exponents of f32
         return rounded
-    normal = rounded - (form.least_exponent - wide.minexp << form.mantissa)
+    rebiased = rounded - ((form.min_exponent - _F32_MIN_EXPONENT) << form.mantissa_bits)
+    normal = select(rebiased > form.greatest, form.overflow, rebiased)
     # Beside this number, floats are spaced like the narrow subnormals, so adding it rounds to them.
-    magic = constant(2.0 ** (form.least_exponent + dropped), x.dtype)
+    magic = constant(2.0 ** (form.min_exponent + dropped), x.dtype)
     subnormal = (abs(x) + magic).view(bits.dtype) - magic.view(bits.dtype)
-    return select(abs(x) < 2.0**form.least_exponent, subnormal, select(normal > form.greatest, form.overflow, normal))
+    return select(abs(x) < 2.0**form.min_exponent, subnormal, normal)

@@ -1,4 +1,4 @@
-"""A constructor of patterns for each op, made from its record."""
+"""A pattern constructor for each op, such as `add(x, y)`, and for each direction of `compare`, such as `eq`."""
 
 import keyword
 from collections.abc import Callable
@@ -20,7 +20,8 @@ def _constructor(name: str) -> Callable[..., Pattern]:
             return all_of(op(name, **attributes), operands[0])
         return op(name, *operands, either_order=either_order, **attributes)
 
-    construct.__name__ = construct.__qualname__ = name.replace("-", "_") + "_" * keyword.iskeyword(name)
+    identifier = f"{name}_" if keyword.iskeyword(name) else name.replace("-", "_")
+    construct.__name__ = construct.__qualname__ = identifier
     construct.__doc__ = f"A pattern for the op {name}. " + (OPS[name].doc if name in OPS else "")
     return construct
 

@@ -1,4 +1,4 @@
-"""Why a pattern missed, as data. Nothing here is put into words until it is printed."""
+"""Why a pattern missed, as data that is put into words only when it is printed."""
 
 from __future__ import annotations
 
@@ -16,86 +16,111 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import Layout, Type
 
 Captures = Mapping[str, Any]
-_LONGEST = 160
-
-
-class Condition(Protocol):
-    @property
-    def wanted(self) -> str:
-        """What it asks for, such as "the op dot"."""
-
-    def found(self, subject: Any) -> str:
-        """What there is instead. Misses that agree in this are counted together, so it avoids names."""
-
+"""What each named capture has matched so far. It is never changed in place, so backtracking has nothing to undo."""
 
 Place = tuple[str, Any, "Place | None"]
-"""How matching came to a subject: a step such as "operand 1", from what, and how it came to that."""
+"""The path from the root of a match to a subject: a step such as "operand 1", its parent, and the parent's place."""
+
+_LONGEST_LINE = 160
+_MOST_RELATED = 10
+
+
+class Expectation(Protocol):
+    """The two halves of the message "expected ..., but found ..."."""
+
+    @property
+    def wanted(self) -> str:
+        """What is asked for, such as "the op dot"."""
+
+    def found(self, subject: Any) -> str:
+        """What the subject has instead. Misses are grouped by this text, so it avoids the names of nodes."""
 
 
 class Fault(NamedTuple):
-    condition: Condition
+    """An expectation that a subject does not meet."""
+
+    expectation: Expectation
     subject: Any
     place: Place | None
-    listed: Sequence[Node] = ()
-    """Other nodes that are to blame."""
+    related: Sequence[Node] = ()
+    """Other nodes that are to blame, such as the users that are too many."""
     hint: str = ""
 
     @property
     def reason(self) -> str:
-        is_value = not isinstance(self.subject, (Node, Type, Layout))
-        where = f" as {self.place[0]}" if self.place and is_value else ""
-        return f"expected {self.condition.wanted}{where}, but found {self.condition.found(self.subject)}"
+        """The fault on one line."""
+        where = ""
+        if self.place and not isinstance(self.subject, (Node, Type, Layout)):
+            where = f" as {self.place[0]}"  # a bare value says nothing without its role
+        return f"expected {self.expectation.wanted}{where}, but found {self.expectation.found(self.subject)}"
 
     def __str__(self) -> str:
-        lines = [self.reason, *(f"  - {shown(node)}" for node in self.listed[:10])]
-        lines += [f"  - and {len(self.listed) - 10} more"] * (len(self.listed) > 10)
+        lines = [self.reason]
+        lines += [f"  - {shown(node)}" for node in self.related[:_MOST_RELATED]]
+        if len(self.related) > _MOST_RELATED:
+            lines.append(f"  - and {len(self.related) - _MOST_RELATED} more")
         lines.append(f"  in {shown(self.subject)}")
         place = self.place
         while place:
-            step, whole, place = place
-            lines.append(f"  which is {step} of {shown(whole)}")
-        return "\n".join(map(printable, lines + [f"  hint: {self.hint}"] * bool(self.hint)))
+            step, parent, place = place
+            lines.append(f"  which is {step} of {shown(parent)}")
+        if self.hint:
+            lines.append(f"  hint: {self.hint}")
+        return "\n".join(map(printable, lines))
 
 
-class Choice(NamedTuple):
-    """Alternatives that all failed."""
+class FailedChoice(NamedTuple):
+    """A choice point at which every alternative failed, with a label and an assessment for each."""
 
     heading: str
     labels: Sequence[object]
     attempts: Sequence[Assessment]
-    best: Assessment
+    closest: Assessment
 
     def __str__(self) -> str:
-        each = zip(self.labels, self.attempts, strict=True)
-        return "\n".join([f"{self.heading}:", *(f"  {label}:\n{indent(str(x), '    ')}" for label, x in each)])
+        lines = [f"{self.heading}:"]
+        for label, attempt in zip(self.labels, self.attempts, strict=True):
+            lines += [f"  {label}:", indent(str(attempt), "    ")]
+        return "\n".join(lines)
 
 
 class Assessment(NamedTuple):
-    """How well a subject fits, when matching goes on past what fails."""
+    """How well a subject fits a pattern, when matching goes on past failures."""
 
     score: int
     """The number of conditions that hold."""
-    faults: tuple[Fault | Choice, ...]
+    faults: tuple[Fault | FailedChoice, ...]
     captures: Captures
 
     def nearest(self) -> list[Fault]:
-        """The faults of the alternatives that came closest."""
-        return [x for fault in self.faults for x in ([fault] if isinstance(fault, Fault) else fault.best.nearest())]
+        """The faults of the nearest miss, which takes the closest alternative at each choice point."""
+        faults = []
+        for fault in self.faults:
+            if isinstance(fault, Fault):
+                faults.append(fault)
+            else:
+                faults += fault.closest.nearest()
+        return faults
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.faults))
 
 
-NO_FAULTS: tuple[Fault | Choice, ...] = ()
+NO_FAULTS: tuple[Fault | FailedChoice, ...] = ()
 
 
-def merit(assessment: Assessment) -> tuple[bool, int, int]:
+def closeness(assessment: Assessment) -> tuple[bool, int, int]:
+    """A sort key that prefers a match, then more conditions that hold, then fewer faults."""
     return not assessment.faults, assessment.score, -len(assessment.faults)
 
 
-def best_of(heading: str, labels: Sequence[object], attempts: Sequence[Assessment]) -> Assessment:
-    best = max(attempts, key=merit)
-    return Assessment(best.score, (Choice(heading, labels, attempts, best),), best.captures) if best.faults else best
+def closest_of(heading: str, labels: Sequence[object], attempts: Sequence[Assessment]) -> Assessment:
+    """The assessment of a choice point: that of its closest alternative, with the others kept if all failed."""
+    closest = max(attempts, key=closeness)
+    if not closest.faults:
+        return closest
+    choice = FailedChoice(heading, labels, attempts, closest)
+    return Assessment(closest.score, (choice,), closest.captures)
 
 
 def suggestion(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
@@ -106,21 +131,22 @@ def suggestion(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
 
 
 def shown(subject: Any) -> str:
-    """On one short line. A node goes without the attributes that we do not interpret."""
+    """A subject on one short line. A node is printed without the attributes that we do not interpret."""
     if isinstance(subject, Node):
         known = {name: value for name, value in subject.attributes.items() if not isinstance(value, Verbatim)}
         text = str(Node(subject.op, subject.operands, known, subject.type, subject.name))
     else:
         text = brief(subject)
-    return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
+    if len(text) > _LONGEST_LINE:
+        return text[: _LONGEST_LINE - 3] + "..."
+    return text
 
 
 def brief(value: Any) -> str:
-    """Whatever can be captured, with nodes by their names."""
+    """Anything that can be captured, on one line, with each node as its name."""
     if isinstance(value, Node):
         return f"%{name_text(value.name)}" if value.name else value.op
-    return (
-        f"[{', '.join(map(brief, value))}]"
-        if isinstance(value, tuple)
-        else " ".join((str(value) if isinstance(value, np.ndarray) else value_text(value)).split("\n"))
-    )
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(brief, value))}]"
+    text = str(value) if isinstance(value, np.ndarray) else value_text(value)
+    return text.replace("\n", " ")

@@ -1,4 +1,4 @@
-"""Looking into the values of attributes that are kept as HLO's own text."""
+"""Reading numbers, lists and records out of the attributes that are kept verbatim, as HLO's own text."""
 
 import re
 from collections.abc import Iterator
@@ -14,11 +14,12 @@ _QUOTED = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 _ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|u([0-9a-fA-F]{4})|(.))", re.DOTALL)
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"b": b"\b", b"f": b"\f"}
 _TOKEN = re.compile(rf"/\*.*?\*/|{STRING}|%?[\w.+-]++|\S", re.DOTALL)
-_OPENERS, _CLOSERS = frozenset("{[("), frozenset("}])")
+_OPENERS = frozenset("{[(")
+_CLOSERS = frozenset("}])")
 
 
 def interpreted(value: Any) -> Any:
-    """HLO's own text as the string, flag, number or list of integers that it plainly is."""
+    """Verbatim text as the string, flag, number or list of integers that it spells. Other values pass through."""
     if not isinstance(value, Verbatim):
         return value
     text = value.text
@@ -34,7 +35,7 @@ def interpreted(value: Any) -> Any:
 
 
 def _unescaped(text: str) -> str:
-    """XLA escapes bytes as C does, and a backend config escapes characters as JSON does."""
+    """Undo C's escapes of bytes, which XLA writes, and JSON's of characters, which a backend config has."""
 
     def replacement(escape: re.Match[bytes]) -> bytes:
         octal, code_point, other = escape.groups()
@@ -46,17 +47,20 @@ def _unescaped(text: str) -> str:
 
     if "\\" not in text:
         return text
-    return _ESCAPE.sub(replacement, text.encode(errors="backslashreplace")).decode(errors="backslashreplace")
+    escaped = text.encode(errors="backslashreplace")
+    return _ESCAPE.sub(replacement, escaped).decode(errors="backslashreplace")
 
 
 def _tokens(text: str) -> Iterator[tuple[re.Match[str], int]]:
     """Each token but comments, with the number of brackets around it. A bracket is not around itself."""
     depth = 0
     for token in _TOKEN.finditer(text):
-        depth -= token[0] in _CLOSERS
+        if token[0] in _CLOSERS:
+            depth -= 1
         if not token[0].startswith("/*"):
             yield token, depth
-        depth += token[0] in _OPENERS
+        if token[0] in _OPENERS:
+            depth += 1
 
 
 def words_of(text: str) -> list[str]:
@@ -70,7 +74,7 @@ def items_of(text: str) -> tuple[Any, ...] | None:
         return None
     inside = list(_tokens(text))[1:-1]
     if any(depth < 1 for _, depth in inside):
-        return None
+        return None  # the first bracket closes early, as in `{1},{2}`
     items: list[list[re.Match[str]]] = [[]]
     for token, depth in inside:
         if token[0] == "," and depth == 1:
@@ -85,15 +89,17 @@ def entry_of(text: str, name: str) -> Any:
     if name not in text:
         return None
     tokens = list(_tokens(text))
-    keys = [
-        (depth, position)
-        for position, (token, depth) in enumerate(tokens[:-2])
-        if token[0] in (name, f'"{name}"') and tokens[position + 1][0][0] in ("=", ":")
-    ]
+    keys = []
+    for position, (token, depth) in enumerate(tokens[:-2]):
+        following, _ = tokens[position + 1]
+        if token[0] in (name, f'"{name}"') and following[0] in ("=", ":"):
+            keys.append((depth, position))
     if not keys:
         return None
     key_depth, position = min(keys)
-    value = [tokens[position + 2][0]]
+    first, _ = tokens[position + 2]
+    value = [first]
+    # The value goes on to a blank, a comma or the end of its record, whichever is first outside its brackets.
     for token, depth in tokens[position + 3 :]:
         is_inside_brackets = depth > key_depth or (depth == key_depth and token[0] in _CLOSERS)
         is_attached = depth == key_depth and token[0] != "," and token.start() == value[-1].end()
@@ -104,4 +110,5 @@ def entry_of(text: str, name: str) -> Any:
 
 
 def _value_of(tokens: list[re.Match[str]], text: str) -> Any:
-    return interpreted(Verbatim(text[tokens[0].start() : tokens[-1].end()].removeprefix("%")))
+    spelling = text[tokens[0].start() : tokens[-1].end()]
+    return interpreted(Verbatim(spelling.removeprefix("%")))

@@ -1,4 +1,7 @@
-"""Patterns on lists: operands, sizes, the elements of a tuple and lists in attributes."""
+"""Patterns on lists: operands, sizes, the elements of a tuple and lists in attributes.
+
+A part of a list pattern matches one item, or else a *run*: any number of consecutive items, as `...` does.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -6,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from tensorglass.ir.errors import counted
-from tensorglass.matching.faults import Assessment, Captures, Fault, Place, best_of, merit
+from tensorglass.matching.faults import Assessment, Captures, Fault, Place, closeness, closest_of
 from tensorglass.matching.patterns import (
     ANYTHING,
     MISSING,
@@ -21,47 +24,61 @@ from tensorglass.matching.patterns import (
     solve_any,
 )
 
-_MOST_CUTS = 10_000
-"""Of a list into runs, that an explanation compares."""
+_MOST_SPLITS = 10_000
+"""How many ways to split a list into runs an explanation compares."""
 
 
 class Many(Pattern):
-    """Its subject is a run of items."""
+    """`many(each)`: a run, all of whose items fit one pattern. Its subject is the tuple of those items."""
 
     is_run = True
 
     def __init__(self, each: Pattern) -> None:
-        self.each, self.parts, self.text = each, (each,), f"many({each})"
+        self.each = each
+        self.parts = (each,)
+        self.text = f"many({each})"
 
     def solve(self, subject: Any, captures: Captures, users: Users) -> Iterable[Captures]:
         if not isinstance(subject, tuple):
             return self.each.solve(subject, captures, users)
-        return (captures,) if self.each is ANYTHING else solve_all([self.each] * len(subject), subject, captures, users)
+        if self.each is ANYTHING:
+            return (captures,)
+        return solve_all([self.each] * len(subject), subject, captures, users)
 
     def assess(self, subject: Any, captures: Captures, users: Users, place: Place | None) -> Assessment:
-        items = () if self.each is ANYTHING else subject if isinstance(subject, tuple) else [subject]
+        if self.each is ANYTHING:
+            return Assessment(0, (), captures)
+        items = subject if isinstance(subject, tuple) else [subject]
         whole = assess_all(((self.each, item, place) for item in items), captures, users)
-        return Assessment(min(whole.score, 1), whole.faults[:1], whole.captures)  # a long run is no nearer
+        # A run counts as one condition, so that its length does not make a miss nearer or further.
+        return Assessment(min(whole.score, 1), whole.faults[:1], whole.captures)
 
     def clauses(self) -> list[str]:
-        return [] if self.each is ANYTHING else [f"each one being {self.each.words(self.each.noun or 'value')}"]
+        if self.each is ANYTHING:
+            return []
+        return [f"each one being {self.each.describe_as(self.each.noun or 'value')}"]
 
 
 def many(each: Any = ANYTHING) -> Pattern:
-    """In a list: any number of items that all fit. `...` is short for `many()`."""
+    """In a list, match any number of consecutive items that all fit. `...` is short for `many()`."""
     return Many(as_pattern(each))
 
 
-def items_text(items: Iterable[Pattern]) -> list[str]:
-    def text(item: Pattern) -> str:
-        is_named_run = len(item.parts) == 2 and isinstance(item.parts[0], Capture) and item.text.endswith("=many(_)")
-        return f"{item.parts[0]}..." if is_named_run else "..." if item.text == "many(_)" else item.text
+def item_text(item: Pattern) -> str:
+    """The text of a pattern in a list, where `many(_)` is written `...` and `$rest=many(_)` is `$rest...`."""
+    if item.text == "many(_)":
+        return "..."
+    if len(item.parts) == 2 and isinstance(item.parts[0], Capture) and item.text.endswith("=many(_)"):
+        return f"{item.parts[0]}..."
+    return item.text
 
-    return list(map(text, items))
 
+class ListPattern(Pattern):
+    """A pattern on a list that the subject has, with a part for each item or run of items.
 
-class Listed(Pattern):
-    """`get` gives the list, or MISSING. `item` is what one of its items is called, and `item_noun` what it is."""
+    `get` gives the list, or MISSING. For messages, `item` is the role of one item, such as "operand",
+    and `item_noun` is its kind, such as "node".
+    """
 
     def __init__(
         self,
@@ -74,79 +91,106 @@ class Listed(Pattern):
         item_noun: str,
         either_order: bool = False,
     ) -> None:
-        self.text, self.get, self.parts, self.either_order = text, get, parts, either_order
-        self.noun, self.item, self.item_noun = noun, item, item_noun
+        self.text = text
+        self.get = get
+        self.parts = parts
+        self.noun = noun
+        self.item = item
+        self.item_noun = item_noun
+        self.either_order = either_order
         self.names = frozenset().union(*(part.names for part in parts))
-        self._fixed = sum(not part.is_run for part in parts)
-        self._runs = [position for position, part in enumerate(parts) if part.is_run]
-        self._captures = captures_anything(self)
-        self._among, self._neither = f"among the {item}s", f"neither order of the {item}s fits"
-        self.wanted = "at least " * bool(self._runs) + counted(self._fixed, item)
+        self._run_positions = [position for position, part in enumerate(parts) if part.is_run]
+        self._least_length = len(parts) - len(self._run_positions)
+        self._may_capture = captures_anything(self)
+        length = counted(self._least_length, item)
+        self.wanted = f"at least {length}" if self._run_positions else length
 
     def found(self, subject: Any) -> str:
-        return "no list of them" if (items := self.get(subject)) is MISSING else str(len(items))
+        items = self.get(subject)
+        return "no list of them" if items is MISSING else str(len(items))
 
-    def _fits(self, items: Any) -> bool:
-        return items is not MISSING and (len(items) >= self._fixed if self._runs else len(items) == self._fixed)
+    def _has_right_length(self, items: Any) -> bool:
+        if items is MISSING:
+            return False
+        if self._run_positions:
+            return len(items) >= self._least_length
+        return len(items) == self._least_length
 
-    def _swaps(self, items: Sequence[Any]) -> bool:
+    def _may_swap(self, items: Sequence[Any]) -> bool:
         return self.either_order and len(items) == 2 and items[0] is not items[1]
 
     def solve(self, subject: Any, captures: Captures, users: Users) -> Iterable[Captures]:
-        if not self._fits(items := self.get(subject)):
+        items = self.get(subject)
+        if not self._has_right_length(items):
             return ()
-        if self._swaps(items):
-            return solve_any(lambda order: self._in_order(order, captures, users), (items, items[::-1]), self._captures)
-        return self._in_order(items, captures, users)
+        if self._may_swap(items):
+            orders = (items, items[::-1])
+            return solve_any(lambda order: self._solve_in_order(order, captures, users), orders, self._may_capture)
+        return self._solve_in_order(items, captures, users)
 
-    def _in_order(self, items: tuple[Any, ...], captures: Captures, users: Users) -> Iterable[Captures]:
-        if not self._runs:
+    def _solve_in_order(self, items: tuple[Any, ...], captures: Captures, users: Users) -> Iterable[Captures]:
+        if not self._run_positions:
             return solve_all(self.parts, items, captures, users)
-        if len(self._runs) == 1:
-            return solve_all(self.parts, self._cut(items, [len(items) - self._fixed]), captures, users)
-        cuts = (self._cut(items, lengths) for lengths in _shares(len(items) - self._fixed, len(self._runs)))
-        return (found for cut in cuts for found in solve_all(self.parts, cut, captures, users))
+        spare = len(items) - self._least_length
+        if len(self._run_positions) == 1:
+            return solve_all(self.parts, self._split(items, [spare]), captures, users)
+        # With several runs, each way to share the spare items among them is an alternative.
+        splits = (self._split(items, lengths) for lengths in _run_lengths(spare, len(self._run_positions)))
+        return (solution for split in splits for solution in solve_all(self.parts, split, captures, users))
 
-    def _cut(self, items: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
-        """A subject for each part, if the runs have these lengths."""
+    def _split(self, items: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
+        """A subject for each part, if the runs have these lengths. That of a run is a tuple."""
         subjects = list(items)
-        for position, length in zip(self._runs, lengths, strict=True):
-            subjects[position : position + length] = [tuple(subjects[position : position + length])]
+        for start, length in zip(self._run_positions, lengths, strict=True):
+            subjects[start : start + length] = [tuple(subjects[start : start + length])]
         return subjects
 
     def assess(self, subject: Any, captures: Captures, users: Users, place: Place | None) -> Assessment:
-        if not self._fits(items := self.get(subject)):
+        items = self.get(subject)
+        if not self._has_right_length(items):
             return Assessment(0, (Fault(self, subject, place),), captures)
         places = [(step, subject, place) for step in _steps(self.item, len(items))]
-        written = self._assess_order(items, places, captures, users, (self._among, subject, place))
-        if not (written.faults and self._swaps(items)):
+        run_place = (f"among the {self.item}s", subject, place)
+        written = self._assess_in_order(items, places, run_place, captures, users)
+        if not (written.faults and self._may_swap(items)):
             return written
-        swapped = self._assess_order(items[::-1], places[::-1], captures, users, (self._among, subject, place))
-        return best_of(self._neither, ("as written", "swapped"), (written, swapped))
+        swapped = self._assess_in_order(items[::-1], places[::-1], run_place, captures, users)
+        heading = f"neither order of the {self.item}s fits"
+        return closest_of(heading, ("as written", "swapped"), (written, swapped))
 
-    def _assess_order(
-        self, items: Sequence[Any], places: Sequence[Place], captures: Captures, users: Users, among: Place
+    def _assess_in_order(
+        self, items: Sequence[Any], places: Sequence[Place], run_place: Place, captures: Captures, users: Users
     ) -> Assessment:
-        if not self._runs:
+        if not self._run_positions:
             return assess_all(zip(self.parts, items, places, strict=True), captures, users)
         attempts = []
-        for lengths in islice(_shares(len(items) - self._fixed, len(self._runs)), _MOST_CUTS):
-            each = zip(self.parts, self._cut(items, lengths), self._cut(places, lengths), strict=True)
-            attempts.append(assess_all([(x, y, among if x.is_run else z) for x, y, z in each], captures, users))
-        return max(attempts, key=merit)
+        spare = len(items) - self._least_length
+        for lengths in islice(_run_lengths(spare, len(self._run_positions)), _MOST_SPLITS):
+            part_places = self._split(places, lengths)
+            for position in self._run_positions:
+                part_places[position] = run_place
+            goals = zip(self.parts, self._split(items, lengths), part_places, strict=True)
+            attempts.append(assess_all(goals, captures, users))
+        return max(attempts, key=closeness)
 
     def clauses(self) -> list[str]:
-        heading = self.wanted + ", in either order" * self.either_order
-        items = [part.words(f"run of {self.item}s" if part.is_run else self.item_noun) for part in self.parts]
-        return [heading if all(part is ANYTHING for part in self.parts) else f"{heading}:{bullets(items)}"]
+        heading = self.wanted
+        if self.either_order:
+            heading += ", in either order"
+        if all(part is ANYTHING for part in self.parts):
+            return [heading]
+        items = [part.describe_as(f"run of {self.item}s" if part.is_run else self.item_noun) for part in self.parts]
+        return [f"{heading}:{bullets(items)}"]
 
 
-def _shares(total: int, count: int) -> Iterator[tuple[int, ...]]:
-    """Each way to share some items among runs. An earlier run takes as few as it can."""
-    for first in range(total + 1) if count > 1 else ():
-        yield from ((first, *rest) for rest in _shares(total - first, count - 1))
-    if count == 1:
+def _run_lengths(total: int, runs: int) -> Iterator[tuple[int, ...]]:
+    """Each way to share `total` items among one or more runs. An earlier run takes as few as it can."""
+    if runs == 1:
         yield (total,)
+        return
+    for first in range(total + 1):
+        for rest in _run_lengths(total - first, runs - 1):
+            yield (first, *rest)
 
 
 @lru_cache(64)

@@ -1,4 +1,4 @@
-"""Trying a pattern on one subject, and searching a module. Success and failure are both values."""
+"""`match` and `find`: trying a pattern on one subject or on a whole module. A match and a miss are both values."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from tensorglass.matching.patterns import Pattern, Test, Users, as_pattern
 
 @dataclass(slots=True)
 class Match:
-    """`match["a"]` is what `$a` captured."""
+    """A successful match. `match["a"]` is what `$a` captured."""
 
     node: Any
     """What was matched."""
@@ -31,7 +31,8 @@ class Match:
         return name in self.captures
 
     def __str__(self) -> str:
-        return " ".join([brief(self.node), *(f"${name}={brief(x)}" for name, x in self.captures.items())])
+        bindings = [f"${name}={brief(value)}" for name, value in self.captures.items()]
+        return " ".join([brief(self.node), *bindings])
 
     def __repr__(self) -> str:
         return f"<Match {self}>"
@@ -57,7 +58,7 @@ class Miss:
 
     @property
     def reason(self) -> str:
-        """On one line: what differs in the alternative that came closest."""
+        """What differs in the alternative that came closest, on one line."""
         return printable("; ".join(fault.reason for fault in self._assessment.nearest()))
 
     def __str__(self) -> str:
@@ -69,21 +70,27 @@ class Miss:
 
 
 def functions_of(target: Any) -> list[Function]:
-    if not isinstance(target, Module | Function):
-        raise Error(f"expected a module or a function, not {type(target).__name__}; load and parse make one")
-    return list(target.functions.values()) if isinstance(target, Module) else [target]
+    """The functions that a search of a module or of one function covers."""
+    if isinstance(target, Module):
+        return list(target.functions.values())
+    if isinstance(target, Function):
+        return [target]
+    raise Error(f"expected a module or a function, not {type(target).__name__}; load and parse make one")
 
 
 def users_in(function: Function) -> Users:
-    """The index is built only if a pattern asks."""
+    """The lookup of users in one function. Its index is built only if a pattern asks."""
     return lambda node: function.users[node]
 
 
 def users_within(within: Module | Function | None) -> Users:
+    """The lookup of users for a node whose function is not known. It raises if `within` lacks the node."""
+
     def users(node: Node) -> Iterable[Node]:
-        for function in functions_of(within) if within else ():
-            if node in function.users:
-                return function.users[node]
+        if within:
+            for function in functions_of(within):
+                if node in function.users:
+                    return function.users[node]
         raise Error(f"the users of {brief(node)} are not known: give its module or function as within=", node.location)
 
     return users
@@ -98,33 +105,43 @@ def match(
     keeps no captures, though a name that is used twice must still agree.
     """
     if isinstance(subject, Module | Function):
-        subject, within = (subject.entry if isinstance(subject, Module) else subject).result, subject
-    pattern, users = as_pattern(pattern), users_within(within)
-    with deep_patterns_refused():
-        for captures in pattern.solve(subject, {}, users) if subject is not None else ():
-            return Match(subject, captures if capture else {})
+        within = subject
+        function = subject.entry if isinstance(subject, Module) else subject
+        subject = function.result
+    pattern = as_pattern(pattern)
+    users = users_within(within)
+    if subject is not None:
+        with _deep_patterns_refused():
+            for captures in pattern.solve(subject, {}, users):
+                return Match(subject, captures if capture else {})
     return Miss(pattern, subject, users)
 
 
 def find(pattern: Pattern | str, target: Module | Function) -> list[Match]:
-    """Every node that matches, once, in every function and in their order."""
-    pattern, found = as_pattern(pattern), []
-    with deep_patterns_refused():
+    """The first match at each node that fits, in the order of the functions and of their nodes."""
+    pattern = as_pattern(pattern)
+    solve = pattern.solve
+    matches = []
+    with _deep_patterns_refused():
         for function in functions_of(target):
-            users, solve = users_in(function), pattern.solve
+            users = users_in(function)
             for node in candidates(pattern, function):
                 for captures in solve(node, {}, users):
-                    found.append(Match(node, captures, function))
+                    matches.append(Match(node, captures, function))
                     break
-    return found
+    return matches
 
 
 def candidates(pattern: Pattern, function: Function) -> Iterable[Node]:
-    return function.nodes if (ops := pattern.ops) is None else [node for node in function.nodes if node.op in ops]
+    """The nodes whose op does not rule out a match."""
+    ops = pattern.ops
+    if ops is None:
+        return function.nodes
+    return [node for node in function.nodes if node.op in ops]
 
 
 @contextmanager
-def deep_patterns_refused() -> Iterator[None]:
+def _deep_patterns_refused() -> Iterator[None]:
     try:
         yield
     except RecursionError:

@@ -1,15 +1,20 @@
-"""Pattern text. Its words are the names of the Python constructors, and `docs/patterns.md` has the grammar."""
+"""A recursive-descent parser for pattern text, whose grammar is in `docs/patterns.md`.
+
+From the loosest to the tightest, the levels are `a | b`, `a & b`, the prefixes `!a` and `$x=a` with the
+annotation `a: type`, the postfixes `a(operands)`, `a[shape]` and `a{layout}`, and primaries. The words
+of the language are the names of the Python constructors.
+"""
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, repeat
 from typing import Any
 
 from tensorglass.formats.hlo.attributes import read_attribute
 from tensorglass.formats.hlo.lexicon import STRING, Lexicon
-from tensorglass.formats.scanner import T
 from tensorglass.formats.tg.values import WORD, ValueParser
 from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.dtypes import DTYPES
@@ -20,26 +25,27 @@ from tensorglass.matching.hlo_values import interpreted
 from tensorglass.matching.node_patterns import (
     COMPARISONS,
     KNOWN_OPS,
-    Applied,
+    Application,
     applied,
+    can_swap,
     commutes,
     has_op,
     verify_attribute,
 )
-from tensorglass.matching.patterns import ANYTHING, AnyOf, Capture, Pattern, all_of, any_of
+from tensorglass.matching.patterns import ANYTHING, AnyOf, Capture, Pattern, all_of, any_of, has_solution
 from tensorglass.primitives import OPS
 
 _NAME = re.compile(r"[A-Za-z_]\w*+(?:[.-]\w++)*+")
 _NODE_NAME = re.compile(r"[\w-]++(?:\.[\w-]++)*+")
-_SETTING = re.compile(r'(?:[\w.-]++|"[^"]*+")\s*=')
+_ATTRIBUTE_START = re.compile(r'(?:[\w.-]++|"[^"]*+")\s*=')
 _NUMBER = re.compile(r"-?(?:inf\b|nan\b|\d{1,30}+(?:\.(?!\.)\d*+)?(?:[eE][-+]?\d++)?(?!\w))|true\b|false\b", re.ASCII)
 _LAYOUT = re.compile(r"\{(?:[^{}]|\{[^{}]*\})*+\}")
 _LONE_WORD = re.compile(r'(?:"([^"]+)"|(?!dense)([a-z]\w*))(?=\s*\))')
-_RANGE = re.compile(r"\[(\d{1,19}):(\d{1,19})(?::(\d{1,19}))?\]")
-_LABELS = re.compile(r"\w+_\w+->\w+")
-_NEXT_TYPE = re.compile(r".\s*!?(\w*)")
+_SLICE_BOUNDS = re.compile(r"\[(\d{1,19}):(\d{1,19})(?::(\d{1,19}))?\]")
+_DIM_LABELS = re.compile(r"\w+_\w+->\w+")
+_WORD_AFTER_OPERATOR = re.compile(r".\s*!?(\w*)")
 
-# Each word, with what its arguments are: a pattern, a value pattern, a plain literal or a type.
+# Each word's constructor, and the name of the parser's method that reads each argument. The last one repeats.
 _TYPE_WORDS: dict[str, tuple[Callable[..., Pattern], list[str]]] = {
     "array": (type_patterns.array, []),
     "compatible": (type_patterns.compatible, ["type"]),
@@ -84,7 +90,7 @@ def parse(text: str) -> Pattern:
 
 @lru_cache(256)
 def _parse(text: str) -> Pattern:
-    parser = _Parser(text, "<pattern>")
+    parser = _PatternParser(text, "<pattern>")
     try:
         pattern = parser.pattern()
     except RecursionError:
@@ -96,10 +102,13 @@ def _parse(text: str) -> Pattern:
     return pattern
 
 
-class _Parser(ValueParser):
+class _PatternParser(ValueParser):
+    """A parser with a method for each production of the grammar."""
+
     last_start = 0
+    """Where the latest primary starts, which is where an error from a constructor points."""
     _in_value = False
-    """In an attribute or a size, a bare word is text."""
+    """Whether it is inside an attribute or a size, where a bare word is text rather than an op."""
 
     def error(self, cause: str, position: int | None = None) -> Error:
         return Error(cause, self.location(position))
@@ -108,19 +117,22 @@ class _Parser(ValueParser):
         return self.error(f"the pattern ends here, before {what}", len(self.text))
 
     def pattern(self) -> Pattern:
-        return self._joined("|", any_of, lambda: self._joined("&", all_of, self._prefixed))
+        """Alternatives of conjunctions, which is a whole pattern."""
+        return self._infix("|", any_of, lambda: self._infix("&", all_of, self._prefixed))
 
     def value_pattern(self) -> Pattern:
-        return self._as_value(self.pattern)
+        """A whole pattern, in which a bare word is text."""
+        with self._inside_value():
+            return self.pattern()
 
     def attribute_value(self, head: Pattern = ANYTHING, name: str = "") -> Pattern:
         """A pattern for the value of an attribute, or the value as it was pasted from a dump."""
         start = self.skip()
-        if not (pasted := self._pasted_value()):
+        pasted = self._pasted_value()
+        if not pasted:
             return self.value_pattern()
         end = start + len(pasted)
         readings = _readings(head, name, pasted)
-        was_in_value = self._in_value
         try:
             pattern = self.value_pattern()
             if not (self.position >= end and (self.sees(",") or self.sees(")"))):
@@ -128,10 +140,10 @@ class _Parser(ValueParser):
         except Error:
             if not any(_is_valid(head, name, reading) for reading in readings):
                 raise
-            self.position, self._in_value = end, was_in_value
+            self.position = end
             return value_patterns.hlo(pasted)
         # Most values, such as `{0,1}`, mean the same in both languages. One that does not gets both meanings.
-        if all(any(True for _ in pattern.solve(_subject(x), {}, lambda _: ())) for x in readings):
+        if all(has_solution(pattern.solve(_as_subject(reading), {}, lambda _: ())) for reading in readings):
             return pattern
         return pattern | value_patterns.hlo(pasted)
 
@@ -144,96 +156,141 @@ class _Parser(ValueParser):
         except Error:
             return None
         is_whole = self.text.startswith(text, self.position) and (lexicon.sees(",") or lexicon.sees(")"))
-        return text if is_whole and not _PATTERN_SYNTAX.search(re.sub(STRING, "", text)) else None
+        if not is_whole or _PATTERN_SYNTAX.search(re.sub(STRING, "", text)):
+            return None
+        return text
 
     def word_or_pattern(self) -> str | Pattern:
-        word = self.match(_LONE_WORD)
-        return word[1] or word[2] if word else self.pattern()
+        """The argument of `dtype` or `layout`, where a lone word or string is passed on as text."""
+        if word := self.match(_LONE_WORD):
+            quoted, bare = word.groups()
+            return quoted or bare
+        return self.pattern()
 
-    def _as_value(self, read: Callable[[], T]) -> T:
-        outer, self._in_value = self._in_value, True
-        found, self._in_value = read(), outer
-        return found
+    @contextmanager
+    def _inside_value(self) -> Iterator[None]:
+        outer = self._in_value
+        self._in_value = True
+        try:
+            yield
+        finally:
+            self._in_value = outer
 
-    def _joined(
-        self, sign: str, join: Callable[..., Pattern], read: Callable[[], Pattern], types: bool = False
+    def _infix(
+        self, operator: str, combine: Callable[..., Pattern], read: Callable[[], Pattern], only_types: bool = False
     ) -> Pattern:
         parts = [read()]
-        while self.sees(sign) and (not types or self._type_follows()) and self.accept(sign):
+        while self.sees(operator) and (not only_types or self._type_follows()):
+            self.expect(operator)
             parts.append(read())
-        return join(*parts)
+        return combine(*parts)
 
     def _type_follows(self) -> bool:
-        """After a colon, `|` and `&` go on as far as they join types."""
-        word = _NEXT_TYPE.match(self.text, self.position)
+        word = _WORD_AFTER_OPERATOR.match(self.text, self.position)
         return bool(word and (word[1] in _TYPE_WORDS or word[1] in _DTYPE_WORDS))
 
+    def _annotation(self) -> Pattern:
+        """The pattern after a colon, which takes in `|` and `&` only as far as they join types."""
+
+        def conjunction() -> Pattern:
+            return self._infix("&", all_of, self._prefixed, only_types=True)
+
+        return self._infix("|", any_of, conjunction, only_types=True)
+
     def _prefixed(self) -> Pattern:
+        """`!a`, `$x=a`, `ordered a` or plain `a`, with an optional `: type`."""
         start = self.skip()
-        if self.accept("!"):
-            pattern = ~self._postfixed(None)
-        elif self.sees("$") and (name := self._capture()) and self.accept("="):
-            return all_of(name, self._prefixed())
-        else:
-            self.position = start
-            order = not self._in_value and next((x for x in ("ordered", "unordered") if self.keyword(x)), None)
-            pattern = self._postfixed(order == "unordered" if order else None)
-        if not self.accept(":"):
-            return pattern
-        inner = self._joined("|", any_of, lambda: self._joined("&", all_of, self._prefixed, True), True)
-        return all_of(pattern, type_patterns.typed(inner))
+        if self.sees("$"):
+            capture = self._capture()
+            if self.accept("="):
+                return all_of(capture, self._prefixed())
+            self.position = start  # a bare capture is a primary
+        is_negated = self.accept("!")
+        either_order = None if is_negated else self._order_keyword()
+        pattern = self._postfixed(either_order)
+        if is_negated:
+            pattern = ~pattern
+        if self.accept(":"):
+            return all_of(pattern, type_patterns.typed(self._annotation()))
+        return pattern
+
+    def _order_keyword(self) -> bool | None:
+        """Whether a keyword allows the operands in either order, or None to leave that to the op."""
+        if self._in_value:
+            return None
+        if self.keyword("ordered"):
+            return False
+        if self.keyword("unordered"):
+            return True
+        return None
 
     def _postfixed(self, either_order: bool | None) -> Pattern:
-        special = next((word for word in ("parameter", "constant") if self.sees(word)), "")
+        """A primary, then optional operands in parentheses, then any shapes and layouts."""
+        leaf_op = next((word for word in ("parameter", "constant") if self.sees(word)), "")
         pattern = self._primary()
         if self.accept("("):
-            pattern = self._applied(pattern, either_order, special)
+            pattern = self._application(pattern, either_order, leaf_op)
         elif either_order is not None:
             raise self.expected("operands in parentheses")
         while self.sees("[") or self.sees("{"):
             if self.accept("["):
-                pattern &= type_patterns.shape(*self._as_value(lambda: self.items(self.item, "]")))
+                pattern &= type_patterns.shape(*self._bracketed_values())
             else:
                 pattern &= type_patterns.layout(self.need(_LAYOUT, "a layout")[0])
         return pattern
 
+    def _bracketed_values(self) -> Sequence[Pattern]:
+        with self._inside_value():
+            return self.items(self.item, "]")
+
     def item(self) -> Pattern:
-        """Of a list."""
+        """An item of a list: a pattern, or a run such as `...`, `$rest...` or `f32...`."""
         if self.accept("..."):
             return lists.many()
         pattern = self.pattern()
         if not self.accept("..."):
             return pattern
-        return all_of(pattern, lists.many()) if isinstance(pattern, Capture) else lists.many(pattern)
+        if isinstance(pattern, Capture):
+            return all_of(pattern, lists.many())  # it captures the whole run, not each item
+        return lists.many(pattern)
 
-    def _applied(self, head: Pattern, either_order: bool | None, special: str) -> Pattern:
-        """As in HLO, what the `special` ops parameter and constant have in their parentheses is no operand."""
+    def _application(self, head: Pattern, either_order: bool | None, leaf_op: str) -> Pattern:
+        """The operands and attributes after `head(`.
+
+        As in HLO, the parentheses of a `leaf_op` hold no operand, but a parameter's number or a constant's value.
+        """
         operands: list[Pattern] = []
         attributes: dict[str, Pattern] = {}
 
         def argument() -> None:
-            if _SETTING.match(self.text, self.skip()):
+            if _ATTRIBUTE_START.match(self.text, self.skip()):
                 name = self.new_name(attributes, "")
-                verify_attribute(_spelt_out(head)[0].text, name)
+                op, _ = _desugared(head)
+                verify_attribute(op.text, name)
                 self.expect("=")
                 attributes[name] = self.attribute_value(head, name)
-            elif special == "parameter":
+            elif leaf_op == "parameter":
                 attributes["number"] = self.value_pattern()
+            elif leaf_op == "constant" and self.sees("{"):
+                operands.append(self.value_pattern())
             else:
-                operands.append(self.value_pattern() if special and self.sees("{") else self.item())
+                operands.append(self.item())
 
-        def of(head: Pattern) -> Pattern:
-            if special == "constant" and len(operands) == 1:
-                return all_of(applied(head, (), attributes, False), operands[0])
-            head, implied = _spelt_out(head)
-            for name in implied.keys() & attributes.keys():
-                raise Error(f"the attribute {name} is given twice")
+        def apply(alternative: Pattern) -> Pattern:
+            if leaf_op == "constant" and len(operands) == 1:
+                return all_of(applied(alternative, (), attributes, either_order=False), operands[0])
+            op, implied = _desugared(alternative)
+            if repeated := implied.keys() & attributes.keys():
+                raise Error(f"the attribute {min(repeated)} is given twice")
             wanted = {**implied, **attributes}
-            by_default = len(operands) > 1 and sum(not x.is_run for x in operands) < 3 and commutes(head, wanted)
-            return applied(head, operands, wanted, by_default if either_order is None else either_order)
+            if either_order is None:
+                return applied(op, operands, wanted, can_swap(operands) and commutes(op, wanted))
+            return applied(op, operands, wanted, either_order)
 
         self.items(argument, ")")
-        return any_of(*map(of, head.parts if isinstance(head, AnyOf) else [head]))
+        # `(add | subtract)(a, b)` is distributed, so that each op decides for itself whether it commutes.
+        alternatives = head.parts if isinstance(head, AnyOf) else [head]
+        return any_of(*map(apply, alternatives))
 
     def _capture(self) -> Pattern:
         self.expect("$")
@@ -248,22 +305,24 @@ class _Parser(ValueParser):
             return value_patterns.value(name) if self._in_value else node_patterns.named(name)
         if self.sees('"'):
             return value_patterns.value(self.string())
-        if self._in_value and (labels := self.match(_LABELS)):
+        if self._in_value and (labels := self.match(_DIM_LABELS)):
             return value_patterns.value(labels[0])
-        if bounds := self.match(_RANGE):
-            return value_patterns.value(list(map(int, bounds.groups("1"))))
+        if bounds := self.match(_SLICE_BOUNDS):
+            return value_patterns.value([int(bound) for bound in bounds.groups(default="1")])
         if number := self.match(_NUMBER):
             return value_patterns.value(_number(number[0]))
         if self.accept("("):
             return self._grouped()
         if self.accept("["):
-            return value_patterns.value(self._as_value(lambda: self.items(self.item, "]")))
+            return value_patterns.value(self._bracketed_values())
         if self._in_value and self.accept("{"):
             return self._braced()
-        return type_patterns.layout(found[0]) if (found := self.match(_LAYOUT)) else self._word()
+        if layout := self.match(_LAYOUT):
+            return type_patterns.layout(layout[0])
+        return self._word()
 
     def _grouped(self) -> Pattern:
-        """With a comma, it is the type of a tuple."""
+        """A pattern in parentheses, or the type of a tuple if they hold a comma."""
         first = self.item()
         if self.accept(","):
             return type_patterns.tuple_type(first, *self.items(self.item, ")"))
@@ -272,7 +331,7 @@ class _Parser(ValueParser):
 
     def _braced(self) -> Pattern:
         """A record as in `.tg`, or a list as in HLO."""
-        if not _SETTING.match(self.text, self.skip()):
+        if not _ATTRIBUTE_START.match(self.text, self.skip()):
             return value_patterns.value(self.items(self.item, "}"))
 
         def entry() -> Pattern:
@@ -299,9 +358,17 @@ class _Parser(ValueParser):
         raise _misspelt(word)
 
     def _called(self, word: str) -> Pattern:
-        start, (construct, kinds) = self.last_start, _WORDS[word]
-        readers = chain(kinds, repeat(kinds[-1] if kinds else "pattern"))
-        arguments = self.items(lambda: getattr(self, next(readers))(), ")") if self.accept("(") else ()
+        """A call of one of the `_WORDS`, whose parentheses may be left out if it has no arguments."""
+        start = self.last_start
+        construct, methods = _WORDS[word]
+        readers = [getattr(self, method) for method in methods or ["pattern"]]
+        remaining = chain(readers, repeat(readers[-1]))
+
+        def argument() -> Any:
+            read = next(remaining)
+            return read()
+
+        arguments = self.items(argument, ")") if self.accept("(") else ()
         self.last_start = start
         try:
             inspect.signature(construct).bind(*arguments)
@@ -313,16 +380,21 @@ class _Parser(ValueParser):
 def _number(text: str) -> float:
     if text in ("true", "false"):
         return text == "true"
-    return int(text) if text.lstrip("-").isdecimal() and text != "-0" else float(text)
+    if text.lstrip("-").isdecimal() and text != "-0":  # only a float keeps the sign of zero
+        return int(text)
+    return float(text)
 
 
-def _spelt_out(head: Pattern) -> tuple[Pattern, Mapping[str, Pattern]]:
+def _desugared(head: Pattern) -> tuple[Pattern, Mapping[str, Pattern]]:
     """The op that a shorthand such as `eq` stands for, and the attributes that it implies."""
-    return (head.head, head.attributes) if isinstance(head, Applied) and not head.operands else (head, {})
+    if isinstance(head, Application) and not head.operands:
+        return head.head, head.attributes
+    return head, {}
 
 
 def _readings(head: Pattern, name: str, text: str) -> list[Any]:
     """What HLO's reader makes of an attribute's text, on each op that the head may match."""
+    # For a head that matches any op, "" stands for all those that do not interpret the attribute.
     ops = head.ops or ["", *(op for op in OPS if name in OPS[op].attributes)]
     return [read_attribute(op, name, text) for op in ops]
 
@@ -333,7 +405,7 @@ def _is_valid(head: Pattern, name: str, reading: Any) -> bool:
     return not (is_interpreted and isinstance(reading, Verbatim))
 
 
-def _subject(reading: Any) -> Any:
+def _as_subject(reading: Any) -> Any:
     """A value as a pattern sees it. A pattern may put quotes around a word, although a dump does not."""
     return interpreted(Verbatim(reading) if isinstance(reading, str) else reading)
 

@@ -1,4 +1,4 @@
-"""Patterns on types and layouts. Tried on a node, each looks at the node's own."""
+"""Patterns on types and layouts. Tried on a node, each looks at the node's own type or layout."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, Layout, TensorType, TupleType, Type, map_tensors
 from tensorglass.matching.faults import shown
-from tensorglass.matching.lists import Listed, items_text
-from tensorglass.matching.patterns import ANYTHING, MISSING, Binding, Part, Pattern, Test, as_pattern
+from tensorglass.matching.lists import ListPattern, item_text
+from tensorglass.matching.patterns import ANYTHING, MISSING, Pattern, Precedence, Projection, Test, as_pattern
 from tensorglass.matching.value_patterns import value
 
 KINDS = {
@@ -22,9 +22,11 @@ KINDS = {
     "unsigned": Kind.UNSIGNED,
     "inexact": Kind.INEXACT,
 }
+"""The words that stand for a whole class of dtypes."""
 
 
-def need_count(number: Any, what: str) -> None:
+def require_count(number: Any, what: str) -> None:
+    """Refuse an argument that is not a whole number from 0."""
     if type(number) is not int or number < 0:
         raise Error(f"{what} must be a whole number from 0, not {number!r}")
 
@@ -33,97 +35,148 @@ def _type_of(subject: Any) -> Any:
     return subject.type if isinstance(subject, Node) else subject
 
 
-def _type_words(subject: Any) -> str:
-    return "no type, since the module is not checked" if _type_of(subject) is UNKNOWN else shown(_type_of(subject))
+def _describe_type(subject: Any) -> str:
+    type = _type_of(subject)
+    return "no type, since the module is not checked" if type is UNKNOWN else shown(type)
 
 
 def _of_tensor(get: Callable[[TensorType], Any], otherwise: Any = MISSING) -> Callable[[Any], Any]:
-    def of(subject: Any) -> Any:
+    """Extend a function on tensor types to any subject. One without a tensor type gives `otherwise`."""
+
+    def get_from(subject: Any) -> Any:
         type = subject.type if isinstance(subject, Node) else subject
         return get(type) if isinstance(type, TensorType) else otherwise
 
-    return of
+    return get_from
 
 
-def _tensor_test(text: str, wanted: str, holds: Callable[[TensorType], object], found: Any = None) -> Pattern:
-    words = _of_tensor(found or str, "")
-    return Test(text, "type", wanted, _of_tensor(holds, False), lambda x: words(x) or _type_words(x))
+def _tensor_test(
+    text: str, wanted: str, holds: Callable[[TensorType], object], found: Callable[[TensorType], str] = str
+) -> Pattern:
+    """A test that fails on whatever has no tensor type, so that `holds` and `found` see only tensor types."""
+
+    def found_in(subject: Any) -> str:
+        type = _type_of(subject)
+        return found(type) if isinstance(type, TensorType) else _describe_type(subject)
+
+    return Test(text, "type", wanted, _of_tensor(holds, otherwise=False), found_in)
 
 
 def typed(pattern: Any) -> Pattern:
-    """A node whose type fits. Inside it, a capture takes the type rather than the node."""
+    """Match a node by its type, as `_: pattern` does. A capture inside binds the type rather than the node."""
     inner = as_pattern(pattern)
-    suffix = f": {inner.within(Binding.PREFIXED)}"
-    part = Part("_" + suffix, "the type", ("node", "type"), lambda x: getattr(x, "type", MISSING), inner)
-    part.suffix, part.binding = suffix, Binding.TYPED
-    return part
+    suffix = f": {inner.text_at(Precedence.PREFIXED)}"
+
+    def get(subject: Any) -> Any:
+        return getattr(subject, "type", MISSING)
+
+    projection = Projection("_" + suffix, get, inner, step="the type", noun="node", inner_noun="type")
+    projection.suffix = suffix
+    projection.precedence = Precedence.TYPED
+    return projection
 
 
 def dtype(wanted: Any) -> Pattern:
-    """A name such as "f32"; "floating", "integer", "signed", "unsigned" or "inexact"; or a capture."""
-    if isinstance(wanted, Pattern) and wanted.noun == "type":
-        return wanted
+    """Match a tensor by its dtype.
+
+    Give a name such as "f32"; "floating", "integer", "signed", "unsigned" or "inexact"; or a capture.
+    """
     if isinstance(wanted, Pattern):
-        return Part(f"dtype({wanted})", "the dtype", ("type", "dtype"), _of_tensor(lambda x: x.dtype), wanted)
-    if (name := str(wanted)) not in DTYPES | KINDS:
+        if wanted.noun == "type":
+            return wanted
+        get = _of_tensor(lambda tensor: tensor.dtype)
+        return Projection(f"dtype({wanted})", get, wanted, step="the dtype", noun="type", inner_noun="dtype")
+    name = str(wanted)
+    if name in DTYPES:
+        accepted = {DTYPES[name]}
+        description = f"the dtype {name}"
+    elif name in KINDS:
+        accepted = {each for each in DTYPES.values() if each.kind in KINDS[name]}
+        description = f"any {name} dtype"
+    else:
         raise Error(f"{name} is not a dtype, nor one of {', '.join(KINDS)}")
-    accepted = {x for x in DTYPES.values() if x.name == name or (name in KINDS and x.kind in KINDS[name])}
-    words = f"the dtype {name}" if name in DTYPES else f"any {name} dtype"
-    return _tensor_test(name, words, lambda x: x.dtype in accepted, lambda x: x.dtype.name)
+    return _tensor_test(name, description, lambda tensor: tensor.dtype in accepted, lambda tensor: tensor.dtype.name)
 
 
 def rank(count: int) -> Pattern:
-    need_count(count, "a rank")
-    return _tensor_test(f"rank({count})", f"rank {count}", lambda x: x.rank == count, lambda x: f"rank {x.rank}")
+    """Match a tensor with this many axes."""
+    require_count(count, "a rank")
+    return _tensor_test(
+        f"rank({count})",
+        f"rank {count}",
+        holds=lambda tensor: tensor.rank == count,
+        found=lambda tensor: f"rank {tensor.rank}",
+    )
 
 
 def shape(*sizes: Any) -> Pattern:
-    """Each size is a number, the text of a symbolic size, a pattern such as a capture, or `...`."""
-    listed = value(sizes)
-    get = _of_tensor(lambda x: x.shape)
-    pattern = Listed("_" + listed.text, get, listed.parts, noun="type", item="size", item_noun="size")
-    pattern.suffix = listed.text
+    """Match a tensor by its shape.
+
+    Each size is a number, the text of a symbolic size, a pattern such as a capture, or `...`.
+    """
+    size_list = value(sizes)
+    get = _of_tensor(lambda tensor: tensor.shape)
+    pattern = ListPattern("_" + size_list.text, get, size_list.parts, noun="type", item="size", item_noun="size")
+    pattern.suffix = size_list.text
     return pattern
 
 
 def scalar() -> Pattern:
-    return _tensor_test("scalar", "a scalar shape", lambda x: not x.shape)
+    """Match a tensor of rank 0."""
+    return _tensor_test("scalar", "a scalar shape", lambda tensor: not tensor.shape)
 
 
 def effectively_scalar() -> Pattern:
-    """Of any rank, but with one element."""
-    return _tensor_test("effectively_scalar", "a shape of one element", lambda x: all(size == 1 for size in x.shape))
+    """Match a tensor of any rank that has one element."""
+
+    def holds(tensor: TensorType) -> bool:
+        return all(size == 1 for size in tensor.shape)
+
+    return _tensor_test("effectively_scalar", "a shape of one element", holds)
+
+
+def _is_array(tensor: TensorType) -> bool:
+    return tensor.dtype.kind in Kind.DATA
 
 
 def array() -> Pattern:
-    """Neither a tuple nor a token."""
-    return _tensor_test("array", "the form of an array", lambda x: x.dtype.kind in Kind.DATA)
+    """Match a tensor of data, which a tuple or a token is not."""
+    return _tensor_test("array", "the form of an array", _is_array)
 
 
 def dense_array() -> Pattern:
-    return _tensor_test(
-        "dense_array", "the form of a dense array", lambda x: x.dtype.kind in Kind.DATA and _is_dense(x)
-    )
+    """Match a tensor of data whose layout is not sparse."""
+
+    def holds(tensor: TensorType) -> bool:
+        return _is_array(tensor) and _is_dense(tensor)
+
+    return _tensor_test("dense_array", "the form of a dense array", holds)
 
 
 def tuple_type(*elements: Any) -> Pattern:
-    """With no elements given, any tuple."""
+    """Match a tuple by the types of its elements. With none given, match any tuple."""
     if not elements:
-        return Test("tuple_type", "type", "the form of a tuple", lambda x: _elements(x) is not MISSING, _type_words)
+        return Test("tuple_type", "type", "the form of a tuple", _is_tuple, _describe_type)
     parts = list(map(as_pattern, elements))
-    text = f"tuple_type({', '.join(items_text(parts))})"
-    return Listed(text, _elements, parts, noun="type", item="element", item_noun="type")
+    text = f"tuple_type({', '.join(map(item_text, parts))})"
+    return ListPattern(text, _elements, parts, noun="type", item="element", item_noun="type")
+
+
+def _is_tuple(subject: Any) -> bool:
+    return isinstance(_type_of(subject), TupleType)
 
 
 def _elements(subject: Any) -> Any:
-    return own.elements if isinstance(own := _type_of(subject), TupleType) else MISSING
+    type = _type_of(subject)
+    return type.elements if isinstance(type, TupleType) else MISSING
 
 
 def subtype(path: int | Sequence[int], pattern: Any) -> Pattern:
-    """What is reached by taking these elements of nested tuples, one after another."""
-    inner, path = as_pattern(pattern), list(path) if isinstance(path, Sequence) else [path]
+    """Match a nested tuple by one element, which `path` reaches by a position at each level."""
+    inner = as_pattern(pattern)
+    path = list(path) if isinstance(path, Sequence) else [path]
     for position in path:
-        need_count(position, "a position in a tuple")
+        require_count(position, "a position in a tuple")
 
     def get(subject: Any) -> Any:
         part = _type_of(subject)
@@ -133,10 +186,12 @@ def subtype(path: int | Sequence[int], pattern: Any) -> Pattern:
             part = part.elements[position]
         return part
 
-    return Part(f"subtype({path}, {inner})", f"the part at {path}", ("type", "type"), get, inner)
+    text = f"subtype({path}, {inner})"
+    return Projection(text, get, inner, step=f"the part at {path}", noun="type", inner_noun="type")
 
 
 def as_type(type: Any) -> Type:
+    """Coerce to a type, by parsing it if it is text."""
     if isinstance(type, Type):
         return type
     if not isinstance(type, str):
@@ -148,57 +203,83 @@ def as_type(type: Any) -> Type:
     return parsed
 
 
-def _comparison(name: str, words: str, type: Any, essence: Callable[[Type], Type]) -> Pattern:
+def _equality_test(name: str, description: str, type: Any, normalise: Callable[[Type], Type]) -> Pattern:
     model = as_type(type)
-    wanted = essence(model)
+    wanted = normalise(model)
 
     def holds(subject: Any) -> bool:
-        return isinstance(own := _type_of(subject), Type) and essence(own) == wanted
+        actual = _type_of(subject)
+        return isinstance(actual, Type) and normalise(actual) == wanted
 
-    return Test(f"{name}({model})", "type", f"{words} {model}", holds, _type_words)
+    return Test(f"{name}({model})", "type", f"{description} {model}", holds, _describe_type)
 
 
 def equal(type: Any) -> Pattern:
-    """Layouts count. One that is not written is row-major."""
-    return _comparison("equal", "exactly the type", type, lambda whole: map_tensors(whole, _laid_out))
+    """Match exactly this type, layouts included. A layout that is not written is row-major."""
+    return _equality_test("equal", "exactly the type", type, lambda whole: map_tensors(whole, _with_explicit_layout))
 
 
 def compatible(type: Any) -> Pattern:
-    """Equal but for layouts."""
-    return _comparison("compatible", "a type compatible with", type, types.without_layouts)
+    """Match this type, whatever its layouts."""
+    return _equality_test("compatible", "a type compatible with", type, types.without_layouts)
 
 
 # Layouts
 
 
-def _laid_out(tensor: TensorType) -> TensorType:
-    return TensorType(tensor.dtype, tensor.shape, tensor.layout or Layout(tuple(range(tensor.rank))[::-1]))
+def _with_explicit_layout(tensor: TensorType) -> TensorType:
+    if tensor.layout:
+        return tensor
+    row_major = Layout(tuple(reversed(range(tensor.rank))))
+    return TensorType(tensor.dtype, tensor.shape, row_major)
 
 
 def _layout_of(subject: Any) -> Any:
-    return subject if isinstance(subject, Layout) else _of_tensor(lambda x: _laid_out(x).layout)(subject)
+    if isinstance(subject, Layout):
+        return subject
+    type = _type_of(subject)
+    return _with_explicit_layout(type).layout if isinstance(type, TensorType) else MISSING
 
 
-def _layout_words(subject: Any) -> str:
-    return _type_words(subject) if (own := _layout_of(subject)) is MISSING else str(own)
+def _describe_layout(subject: Any) -> str:
+    actual = _layout_of(subject)
+    return _describe_type(subject) if actual is MISSING else str(actual)
+
+
+def _as_layout(given: Any) -> Layout:
+    text = str(given)
+    if isinstance(given, list | tuple):
+        text = "{" + ",".join(map(str, given)) + "}"
+    tensor = as_type(f"f32[]{text}")  # the parser reads a layout only as part of a type
+    if not isinstance(tensor, TensorType) or not tensor.layout:
+        raise Error(f"{given!r} is not a layout")
+    return tensor.layout
 
 
 def layout(wanted: Any = ANYTHING) -> Pattern:
-    """Text such as "{0,1}", the axes from minor to major, or a pattern such as a capture. By default, any layout."""
+    """Match a tensor by its layout, which by default may be any.
+
+    Give text such as "{0,1}", the axes from minor to major, or a pattern such as a capture.
+    """
     if isinstance(wanted, Pattern):
-        return Part(f"layout({wanted})", "the layout", ("type", "layout"), _layout_of, wanted)
-    text = "{" + ",".join(map(str, wanted)) + "}" if isinstance(wanted, list | tuple) else str(wanted)
-    if not isinstance(holder := as_type(f"f32[]{text}"), TensorType) or not (model := holder.layout):
-        raise Error(f"{wanted!r} is not a layout")
-    test = Test(f"_{model}", "layout", f"the layout {model}", lambda x: _layout_of(x) == model, _layout_words)
+        text = f"layout({wanted})"
+        return Projection(text, _layout_of, wanted, step="the layout", noun="type", inner_noun="layout")
+    model = _as_layout(wanted)
+
+    def holds(subject: Any) -> object:
+        return _layout_of(subject) == model
+
+    test = Test(f"_{model}", "layout", f"the layout {model}", holds, _describe_layout)
     test.suffix = str(model)
     return test
 
 
 def _is_dense(subject: Any) -> bool:
-    """Older versions of XLA mark each axis of a sparse tensor in `D(...)`."""
-    return (own := _layout_of(subject)) is not MISSING and not re.search(r"D\([^)]*[CSH]", own.details)
+    actual = _layout_of(subject)
+    # Older versions of XLA mark each axis of a sparse tensor in `D(...)`.
+    return actual is not MISSING and not re.search(r"D\([^)]*[CSH]", actual.details)
 
 
 def dense() -> Pattern:
-    return Test("dense", "layout", "a dense layout", _is_dense, _layout_words)
+    """Match a layout that is not sparse."""
+    return Test("dense", "layout", "a dense layout", _is_dense, _describe_layout)

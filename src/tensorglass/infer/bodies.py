@@ -1,11 +1,11 @@
-"""One function while its types are being inferred."""
+"""Constraint generation: a type variable and a constraint for each node of one function."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tensorglass.infer.checker import verify_written
-from tensorglass.infer.solver import Relation, Sizes, Solver
-from tensorglass.infer.variables import FAILED, Unknown, Variable, follow
+from tensorglass.infer.checker import verify_annotation
+from tensorglass.infer.solver import Constraint, Sizes, Solver
+from tensorglass.infer.unification import FAILED, Unknown, Variable, representative
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.specialisation import specialise_type
@@ -13,47 +13,61 @@ from tensorglass.ir.types import UNKNOWN, FunctionType, Type, TypeVariable, map_
 from tensorglass.tracing.surface import default_dtype
 
 
-class Body:
-    """A type for each node, and the relations between them."""
+class FunctionBody:
+    """A function under inference: the type of each node, and the constraints between those types."""
 
     def __init__(self, function: Function, solver: Solver, sizes: Sizes) -> None:
-        self.function, self.solver, self.sizes = function, solver, sizes
-        self._written: dict[Type, Variable] = {}
-        self.types = {node: self._variable(node.type, node) for node in function.nodes}
-        self.type = FunctionType(tuple(self.types[node] for node in function.parameters), self.types[function.result])
-        self.relations: dict[Node, Relation] = {}
+        self.function = function
+        self.solver = solver
+        self.sizes = sizes
+        self._type_variables: dict[Type, Variable] = {}
+        """The unknown for each type variable that the function writes, such as the `a` of `List[a]`."""
+        self.types = {node: self._from_annotation(node.type, node) for node in function.nodes}
+        parameters = tuple(self.types[node] for node in function.parameters)
+        self.type = FunctionType(parameters, self.types[function.result])
+        self.constraints: dict[Node, Constraint] = {}
 
-    def _variable(self, written: Type, node: Node) -> Type:
-        if written is UNKNOWN:
+    def _from_annotation(self, annotation: Type, node: Node) -> Type:
+        """A variable for the type of a node, which is bound to its annotation if it has one."""
+        if annotation is UNKNOWN:
             return Variable()
         try:
-            verify_written(written, self.solver.module)
+            verify_annotation(annotation, self.solver.module)
         except Error as error:
             self.solver.errors.append(Error(f"type error: {error.message}", node.location))
             return FAILED
-        return Variable(map_leaves(specialise_type(written, self.sizes), self._named), node)
+        specialised = specialise_type(annotation, self.sizes)
+        return Variable(map_leaves(specialised, self._as_unknown), source=node)
 
-    def _named(self, type: Type) -> Type:
-        return self._written.setdefault(type, Variable()) if isinstance(type, TypeVariable) else type
+    def _as_unknown(self, type: Type) -> Type:
+        if isinstance(type, TypeVariable):
+            return self._type_variables.setdefault(type, Variable())
+        return type
 
-    def relate(self) -> None:
+    def constrain(self) -> None:
+        """Add the constraint of each node, and solve as far as possible."""
         function = self.function
         if function.returns is not UNKNOWN:
             signature = Node("signature", name=f"@{function.name}", location=function.location)
-            self.need(self.type.result, self._variable(function.returns, signature), "its result")
-        for node in (node for node in function.nodes if node.op != "parameter"):
+            self.need(self.type.result, self._from_annotation(function.returns, signature), "its result")
+        for node in function.nodes:
+            if node.op == "parameter":
+                continue
             if node.op == "literal" and not self._mark_literal(node):
                 continue
             operands = tuple(self.types[operand] for operand in node.operands)
-            self.relations[node] = Relation(node, operands, self.types[node], self.sizes)
-            self.solver.add(self.relations[node])
+            constraint = Constraint(node, operands, self.types[node], self.sizes)
+            self.constraints[node] = constraint
+            self.solver.add(constraint)
             self.solver.solve()  # in the order of the text, so that an error is found where it was made
 
     def _mark_literal(self, node: Node) -> bool:
-        number, type = node.attributes.get("value"), follow(self.types[node])[0]
+        """Give the type of a literal its default dtype. A malformed literal is reported, and gives False."""
+        number = node.attributes.get("value")
         if node.operands or not isinstance(number, int | float):
             self.solver.errors.append(Error("type error: a literal is just one number", node.location))
             return False
+        type = representative(self.types[node])
         if isinstance(type, Variable):
             marked = Variable()
             marked.default = default_dtype(number)
@@ -61,34 +75,44 @@ class Body:
         return True
 
     def need(self, actual: Type, expected: Type, what: str) -> None:
+        """Unify two types, or report an error at the function."""
         try:
             self.solver.need(actual, expected, f"@{self.function.name} needs {what}")
         except Error as error:
             self.solver.errors.append(Error(f"type error: {error.message}", self.function.location, error.notes))
 
     def unknowns(self) -> Iterator[Unknown]:
-        """In the types of its nodes, and in the sizes that it gives to other functions."""
+        """The unknowns in the types of its nodes, and in the types and sizes that it uses other functions at."""
         for type in self.types.values():
             yield from self.solver.unknowns(type)
-        for relation in self.relations.values():
-            for type, sizes in (relation.uses or {}).values():
+        for constraint in self.constraints.values():
+            for type, sizes in (constraint.uses or {}).values():
                 yield from self.solver.unknowns(type)
-                yield from (symbol for size in sizes.values() for symbol in self.solver.open_in(size))
+                for size in sizes.values():
+                    yield from self.solver.open_sizes_in(size)
 
 
 def with_direct_calls(function: Function) -> Function:
-    """A closure that is applied where it is made becomes a call, which may be generic and can be inlined."""
+    """Turn `apply(closure(@f, captured...), arguments...)` into `call(@f, captured..., arguments...)`.
+
+    Unlike a closure, a call may be generic and can be inlined. A closure with a written type is left alone.
+    """
     if not any(node.op == "closure" for node in function.nodes):
         return function
-    new: dict[Node, Node] = {}
+    rewritten: dict[Node, Node] = {}
     for node in function.nodes:
-        new[node] = node.with_operands(new[operand] for operand in node.operands)
-        match node.op, new[node].operands:
+        copy = node.with_operands(rewritten[operand] for operand in node.operands)
+        match copy.op, copy.operands:
             case "apply", (Node("closure", captured, {"function": callee}) as closure, *arguments):
                 if closure.type is UNKNOWN:
-                    new[node] = replace(
-                        node, op="call", operands=(*captured, *arguments), attributes={"to_apply": callee}
-                    )
-    used = {operand for node in new.values() for operand in node.operands} | {new[function.result]}
-    nodes = tuple(x for x in new.values() if x.op != "closure" or x in used or x.type is not UNKNOWN)
-    return replace(function, nodes=nodes, result=new[function.result])
+                    operands = (*captured, *arguments)
+                    copy = replace(node, op="call", operands=operands, attributes={"to_apply": callee})
+        rewritten[node] = copy
+    result = rewritten[function.result]
+    used = {operand for node in rewritten.values() for operand in node.operands} | {result}
+
+    def is_dead_closure(node: Node) -> bool:
+        return node.op == "closure" and node.type is UNKNOWN and node not in used
+
+    nodes = tuple(node for node in rewritten.values() if not is_dead_closure(node))
+    return replace(function, nodes=nodes, result=result)

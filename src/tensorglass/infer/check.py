@@ -25,16 +25,15 @@ def check(module: Module) -> Module:
 
 
 def check_with_conditions(module: Module) -> tuple[Module, list[Condition]]:
-    """Also returns what could not be proved of symbolic sizes, which must be tested at each call."""
+    """The checked module, and what could not be proved of its symbolic sizes, which each call must test."""
     if not isinstance(module, Module):
         raise Error(f"check takes a module, not {type(module).__name__}; load, parse and Builder make one")
     try:
         if is_foreign(module):
             return Overview(module).typed(), []
-        functions = module.functions.values()
-        is_open = any(_is_of_the_language(function.returns) for function in functions)
-        if is_open or any(_needs_inference(node, module) for function in functions for node in function.nodes):
-            return verify(*elaborate(module))
+        if _needs_inference(module):
+            elaborated, generic = elaborate(module)
+            return verify(elaborated, generic)
         return verify(module)
     except Error as error:
         raise error.at(module.entry.location) from None
@@ -42,15 +41,28 @@ def check_with_conditions(module: Module) -> tuple[Module, list[Condition]]:
         raise Error("types are nested too deeply", module.entry.location) from None
 
 
-def _needs_inference(node: Node, module: Module) -> bool:
-    """Otherwise each type follows from those before it, as in HLO, and the checker alone is far quicker."""
+def _needs_inference(module: Module) -> bool:
+    """Whether some type does not simply follow from those before it. If all do, the checker alone is far quicker."""
+    functions = module.functions.values()
+    if any(_is_beyond_hlo(function.returns) for function in functions):
+        return True
+    return any(_node_needs_inference(node, module) for function in functions for node in function.nodes)
+
+
+def _node_needs_inference(node: Node, module: Module) -> bool:
     if node.op == "call":
-        callee = module.functions.get(getattr(node.attributes.get("to_apply"), "name", ""))
+        callee_name = getattr(node.attributes.get("to_apply"), "name", "")  # the checker reports a malformed call
+        callee = module.functions.get(callee_name)
         return callee is not None and (node.type is UNKNOWN or bool(symbols_in(callee.type)))
     if node.op == "literal" or node.op in OPS_BEYOND_HLO or node.op.startswith(PREFIX):
         return True
-    return node.op == "parameter" if node.type is UNKNOWN else _is_of_the_language(node.type)
+    if node.type is UNKNOWN:
+        return node.op == "parameter"
+    return _is_beyond_hlo(node.type)
 
 
-def _is_of_the_language(type: Type) -> bool:
-    return not is_plain(type) and any(isinstance(x, DataType | FunctionType | TypeVariable) for x in types_in(type))
+def _is_beyond_hlo(type: Type) -> bool:
+    """Whether a type has algebraic data, a function or a type variable in it."""
+    if is_plain(type):
+        return False
+    return any(isinstance(part, DataType | FunctionType | TypeVariable) for part in types_in(type))

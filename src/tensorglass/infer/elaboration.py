@@ -1,14 +1,19 @@
-"""From inferred functions to typed primitives, with a copy of each generic function for each way it is used."""
+"""Elaboration: from inferred functions to monomorphic ones, made of typed primitives.
+
+Monomorphisation starts from the functions that are not generic. Each use of a generic function requests
+an instance, which is inferred again at the type and the sizes of that use, and may request others in turn.
+"""
 
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
-from tensorglass.infer.bodies import Body
-from tensorglass.infer.inference import Inference, settle_literals
+from tensorglass.infer.bodies import FunctionBody
+from tensorglass.infer.inference import Inference, default_literals
 from tensorglass.infer.solver import Sizes
-from tensorglass.infer.variables import Variable, follow, written_name
+from tensorglass.infer.unification import Unknown, Variable, representative, written_name
 from tensorglass.ir import dtypes
 from tensorglass.ir.attributes import Reference, renaming
 from tensorglass.ir.errors import raise_all
@@ -23,100 +28,152 @@ from tensorglass.tracing.templates import adopt_enclosed
 
 
 def elaborate(module: Module) -> tuple[Module, set[str]]:
-    """Also returns the names of the generic functions, which are kept as they were written."""
+    """The monomorphised module, and the names of the generic functions, which it keeps as they were written."""
     return _Elaboration(Inference(module)).run()
 
 
+class _Instance(NamedTuple):
+    """A function to emit: its name, the function that it is made from, and what it is specialised to."""
+
+    name: str
+    source: str
+    type: FunctionType | None
+    """None for a function that is not generic, and so is emitted at its own type."""
+    sizes: Sizes
+
+
 class _Elaboration:
+    """The worklist of instances, and the name of each that has been requested."""
+
     def __init__(self, inference: Inference) -> None:
-        self.inference, self.module, self.solver = inference, inference.module, inference.solver
-        self.instances: dict[Hashable, str] = {}
-        self.queue: deque[tuple[str, str, FunctionType | None, Sizes]] = deque()
+        self.inference = inference
+        self.module = inference.module
+        self.solver = inference.solver
+        self.names = Names()
+        self.instance_names: dict[Hashable, str] = {}
+        self.queue: deque[_Instance] = deque()
         self.symbols_of = cache(self._symbols_of)
 
     def run(self) -> tuple[Module, set[str]]:
-        inference, functions = self.inference, dict[str, Function]()
-        generic = [name for name, x in self.module.functions.items() if inference.is_generic(name) and not x.is_local]
-        roots = [name for name, x in self.module.functions.items() if not (x.is_local or name in generic)]
-        kept = {x.name for x in self.module.callees_first(generic) if x.is_local or x.name in generic}
-        self.names = Names().take([*roots, *kept, *self.module.kernels])
-        self.queue += [(name, name, None, {}) for name in roots]
-        while self.queue:
-            name, source, type, sizes = self.queue.popleft()
-            functions[name] = self._instance(name, self._solved_body(source, type, sizes))
-        functions |= {name: inference.with_signature(name) for name in self.module.functions if name in kept}
-        return adopt_enclosed(replace(self.module, functions=functions)), kept
+        module = self.module
+        top_level = [name for name, function in module.functions.items() if not function.is_local]
+        generic = [name for name in top_level if self.inference.is_generic(name)]
+        roots = [name for name in top_level if name not in generic]
+        # A generic function stays in the module, and so must the local functions that it refers to.
+        reached = module.callees_first(generic)
+        kept = {function.name for function in reached if function.is_local or function.name in generic}
+        self.names.take([*roots, *kept, *module.kernels])
 
-    def _solved_body(self, source: str, type: FunctionType | None, sizes: Sizes) -> Body:
-        solver, inference = self.solver, self.inference
-        solver.cycle = inference.cycle_of[source]
-        if type is None and len(solver.cycle) == 1:
-            body, solver.pending = inference.bodies[source], dict.fromkeys(inference.unsolved[source])
+        functions: dict[str, Function] = {}
+        self.queue += [_Instance(name, name, None, {}) for name in roots]
+        while self.queue:
+            instance = self.queue.popleft()
+            functions[instance.name] = self._emit_function(instance.name, self._solved_body(instance))
+        functions |= {name: self.inference.with_signature(name) for name in module.functions if name in kept}
+        return adopt_enclosed(replace(module, functions=functions)), kept
+
+    def _solved_body(self, instance: _Instance) -> FunctionBody:
+        """The body of an instance, with no unknown left in it."""
+        solver = self.solver
+        source = instance.source
+        solver.cycle = self.inference.cycle_of[source]
+        if instance.type is None and len(solver.cycle) == 1:
+            # The first inference was at this very type, so go on from where it stopped.
+            body = self.inference.bodies[source]
+            solver.pending = dict.fromkeys(self.inference.unsolved[source])
         else:
-            body, solver.pending = Body(self.module.functions[source], solver, sizes), {}
-            body.need(body.type, type or solver.schemes[source].type, "its type")
-            body.relate()
-        self._settle_the_rest(body)
+            body = FunctionBody(self.module.functions[source], solver, instance.sizes)
+            solver.pending = {}
+            body.need(body.type, instance.type or solver.schemes[source].type, "its type")
+            body.constrain()
+        self._default_unknowns(body)
         raise_all(solver.errors)
         return body
 
-    def _settle_the_rest(self, body: Body) -> None:
+    def _default_unknowns(self, body: FunctionBody) -> None:
         """Choose what nothing decides, such as the type of the elements of a list that is always empty."""
         solver = self.solver
-        settle_literals(solver, body.relations.values())
+        default_literals(solver, body.constraints.values())
         while unknowns := list(body.unknowns()):
-            settle_literals(solver, list(solver.pending))
-            results = {unknown for relation in solver.pending for unknown in solver.unknowns(relation.result)}
+            default_literals(solver, list(solver.pending))
+            # The results of pending constraints come last, since choosing the others may yet decide them.
+            results = {unknown for constraint in solver.pending for unknown in solver.unknowns(constraint.result)}
             for unknown in sorted(unknowns, key=results.__contains__):
-                if isinstance(unknown, Variable):
-                    if isinstance(variable := follow(unknown)[0], Variable):
-                        solver.unify(variable, TensorType(variable.default or dtypes.f32))
-                elif solver.is_open(unknown):
-                    solver.settle_size(unknown, Symbol(written_name(unknown)).size)
+                self._default(unknown)
                 solver.solve()
 
-    def _instance(self, name: str, body: Body) -> Function:
-        function, new, nodes = body.function, dict[Node, Node](), list[Node]()
+    def _default(self, unknown: Unknown) -> None:
+        """Bind a variable to a scalar, or an open size to the symbol that it was made from, unless it is bound."""
+        if isinstance(unknown, Variable):
+            variable = representative(unknown)
+            if isinstance(variable, Variable):
+                self.solver.unify(variable, TensorType(variable.default or dtypes.f32))
+        elif self.solver.is_open(unknown):
+            self.solver.bind_size(unknown, Symbol(written_name(unknown)).size)
+
+    def _emit_function(self, name: str, body: FunctionBody) -> Function:
+        function = body.function
+        values: dict[Node, Node] = {}
+        nodes: list[Node] = []
         for node in function.nodes:
-            made = self._nodes_for(node, tuple(new[operand] for operand in node.operands), body)
-            new[node] = made[-1]
-            nodes += made
-        parameters, result = tuple(new[node] for node in function.parameters), new[function.result]
+            operands = tuple(values[operand] for operand in node.operands)
+            expansion = self._emit_node(node, operands, body)
+            values[node] = expansion[-1]
+            nodes += expansion
+        parameters = tuple(values[node] for node in function.parameters)
+        result = values[function.result]
         return replace(function, name=name, parameters=parameters, nodes=tuple(nodes), result=result, returns=UNKNOWN)
 
-    def _nodes_for(self, node: Node, operands: tuple[Node, ...], body: Body) -> list[Node]:
+    def _emit_node(self, node: Node, operands: tuple[Node, ...], body: FunctionBody) -> list[Node]:
+        """The typed primitives that stand for a node. The last one is its value."""
         type = self.solver.resolve(body.types[node])
-        made = specialise_node(node, body.sizes)
+        specialised = specialise_node(node, body.sizes)
         if node.op == "literal":
             constant = literal(node.attributes["value"], type)
             return [replace(constant, name=node.name, location=node.location, origin=node.origin)]
         if node.op in SURFACE:
-            template = self.solver.templates.of(made, [operand.type for operand in operands])
+            template = self.solver.templates.of(specialised, [operand.type for operand in operands])
             return template.copy(operands, node)
-        uses = (body.relations[node].uses if node in body.relations else None) or {}
 
-        def instance(reference: Reference) -> str:
-            # There is no use of a kernel, or of a function that an unknown op refers to.
-            return self._request(reference.name, *uses[reference.name]) if reference.name in uses else reference.name
+        constraint = body.constraints.get(node)
+        uses = constraint.uses if constraint else None
 
-        type = without_layouts(type) if node.type is UNKNOWN else type
-        return [replace(node, operands=operands, attributes=renaming(made.attributes, instance), type=type)]
+        def instance_name(reference: Reference) -> str:
+            if not uses or reference.name not in uses:
+                return reference.name  # a kernel, or a function that an unknown op refers to
+            used_type, used_sizes = uses[reference.name]
+            return self._request(reference.name, used_type, used_sizes)
+
+        attributes = renaming(specialised.attributes, instance_name)
+        if node.type is UNKNOWN:
+            type = without_layouts(type)
+        return [replace(node, operands=operands, attributes=attributes, type=type)]
 
     def _request(self, source: str, type: Type, sizes: Sizes) -> str:
-        """The name of the copy of a function for a type and for values of its sizes."""
-        solver, function = self.solver, self.module.functions[source]
+        """The name of the instance of a function at a type and at values of its sizes. A new one is queued."""
+        solver = self.solver
         type = without_layouts(solver.resolve(type))
-        values = {symbol: solver.size(size) for symbol, size in sizes.items() if symbol in self.symbols_of(source)}
-        values = {symbol: size for symbol, size in values.items() if size != symbol.size}
-        if not (values or function.is_local or self.inference.is_generic(source)):
+        # Only the sizes that it mentions, and that the use changes, tell one instance from another.
+        values = {}
+        for symbol, size in sizes.items():
+            if symbol in self.symbols_of(source):
+                value = solver.resolve_size(size)
+                if value != symbol.size:
+                    values[symbol] = value
+        if not (values or self.module.functions[source].is_local or self.inference.is_generic(source)):
             return source
-        if (key := (source, type, frozenset(values.items()))) not in self.instances:
-            self.instances[key] = self.names.fresh(source)
+        key = (source, type, frozenset(values.items()))
+        if key not in self.instance_names:
             assert isinstance(type, FunctionType)
-            self.queue.append((self.instances[key], source, type, values))
-        return self.instances[key]
+            self.instance_names[key] = self.names.fresh(source)
+            self.queue.append(_Instance(self.instance_names[key], source, type, values))
+        return self.instance_names[key]
 
     def _symbols_of(self, name: str) -> set[Atom]:
-        functions = list(self.module.callees_first([name]))
-        written = (symbols_in(x.type, x.attributes) for function in functions for x in function.nodes)
-        return set().union(*written, *(symbols_in(function.returns) for function in functions))
+        """The symbolic sizes that are written in a function, or in any that it calls."""
+        symbols: set[Atom] = set()
+        for function in self.module.callees_first([name]):
+            symbols.update(symbols_in(function.returns))
+            for node in function.nodes:
+                symbols.update(symbols_in(node.type, node.attributes))
+        return symbols

@@ -1,14 +1,14 @@
-"""Inferring the type of every function, callees first, and making generic those that are left open."""
+"""Inferring the type of every function, callees first, and generalising over what stays unknown."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from tensorglass.infer.bodies import Body, with_direct_calls
+from tensorglass.infer.bodies import FunctionBody, with_direct_calls
 from tensorglass.infer.checker import definition_errors
-from tensorglass.infer.solver import Copier, Relation, Scheme, Solver
-from tensorglass.infer.variables import Unknown, Variable, follow, letter
+from tensorglass.infer.solver import Constraint, Instantiator, Scheme, Solver
+from tensorglass.infer.unification import Unknown, Variable, letter, representative
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import raise_all
 from tensorglass.ir.modules import Module
@@ -18,94 +18,122 @@ from tensorglass.ir.types import TensorType, Type, map_leaves, types_in
 
 
 class Inference:
+    """The inferred types of a module. Constructing it runs the inference, and raises any type errors."""
+
     def __init__(self, module: Module) -> None:
         self.module = module.map_functions(with_direct_calls)
         self.solver = Solver(self.module)
         raise_all(definition_errors(module))
-        self.bodies: dict[str, Body] = {}
+        self.bodies: dict[str, FunctionBody] = {}
         self.cycle_of: dict[str, set[str]] = {}
-        self.unsolved: dict[str, list[Relation]] = {}
+        """For each function, its strongly connected component in the call graph."""
+        self.unsolved: dict[str, list[Constraint]] = {}
+        """For each function, the constraints that its component left pending."""
         for functions in self.module.cycles():
             self._infer(functions)
         raise_all(self.solver.errors)
 
     def _infer(self, functions: Sequence[Function]) -> None:
-        """Functions that call one another, together."""
-        solver, bodies = self.solver, {function.name: Body(function, self.solver, {}) for function in functions}
-        solver.pending, solver.unfinished = {}, {name: body.type for name, body in bodies.items()}
+        """Infer a group of mutually recursive functions together, and generalise each."""
+        solver = self.solver
+        bodies = {function.name: FunctionBody(function, solver, {}) for function in functions}
+        solver.pending = {}
+        solver.in_progress = {name: body.type for name, body in bodies.items()}
         for body in reversed(bodies.values()):
-            body.relate()
-        if parameters := [body.type.parameters for body in bodies.values() if not body.function.is_local]:
-            # A literal that no argument can reach will never meet anything more.
-            reachable = set(self._connected([type for types in parameters for type in types]))
-            settle_literals(solver, [relation for relation in solver.pending if relation not in reachable])
+            body.constrain()
+        if top_level := [body for body in bodies.values() if not body.function.is_local]:
+            # No caller can decide the dtype of a literal that no parameter is connected to.
+            parameters = [type for body in top_level for type in body.type.parameters]
+            reachable = set(self._connected(parameters))
+            default_literals(solver, [constraint for constraint in solver.pending if constraint not in reachable])
         for name, body in bodies.items():
             solver.schemes[name] = self._generalise(body)
-            self.cycle_of[name], self.unsolved[name] = set(bodies), list(solver.pending)
+            self.cycle_of[name] = set(bodies)
+            self.unsolved[name] = list(solver.pending)
         self.bodies |= bodies
-        solver.unfinished = {}
+        solver.in_progress = {}
 
-    def _generalise(self, body: Body) -> Scheme:
-        solver, copier = self.solver, Copier(self.solver, {})
-        symbols = (x for type in body.type.parameters for x in symbols_in(solver.resolve(type)))
-        written = list(dict.fromkeys(symbol for symbol in symbols if not solver.is_open(symbol)))
-        type = copier.signature(body.type)
-        # Of relations that say the same, one is enough. Otherwise calls inside calls would multiply them.
-        distinct = {self._meaning(relation): relation for relation in reversed(self._connected(body.type.parts))}
-        return Scheme(type, [copier.relation(x, None) for x in reversed(distinct.values())], written)
-
-    def _meaning(self, relation: Relation) -> Hashable:
-        types = tuple(map(self.solver.resolve, (*relation.operands, relation.result)))
-        return relation.node, types, tuple(relation.sizes.items())
-
-    def _connected(self, types: Iterable[Type]) -> list[Relation]:
-        """The unsolved relations that bear on some types."""
+    def _generalise(self, body: FunctionBody) -> Scheme:
+        """The scheme of a function. It is a copy, so that what is later bound in the body does not change it."""
         solver = self.solver
-        unknowns = {x: [u for type in (*x.operands, x.result) for u in solver.unknowns(type)] for x in solver.pending}
-        relations_of: defaultdict[Unknown, list[Relation]] = defaultdict(list)
-        for relation, found in unknowns.items():
-            for unknown in found:
-                relations_of[unknown].append(relation)
-        reached: set[Relation] = set()
-        frontier = [unknown for type in types for unknown in solver.unknowns(type)]
+        symbols = (symbol for type in body.type.parameters for symbol in symbols_in(solver.resolve(type)))
+        written_symbols = list(dict.fromkeys(symbol for symbol in symbols if not solver.is_open(symbol)))
+        instantiator = Instantiator(solver, {})
+        type = instantiator.signature(body.type)
+        # Of constraints that say the same, keep the first. Otherwise calls inside calls would multiply them.
+        connected = self._connected(body.type.parts)
+        distinct = {self._key(constraint): constraint for constraint in reversed(connected)}
+        constraints = [instantiator.constraint(constraint, None) for constraint in reversed(distinct.values())]
+        return Scheme(type, constraints, written_symbols)
+
+    def _key(self, constraint: Constraint) -> Hashable:
+        types = tuple(map(self.solver.resolve, (*constraint.operands, constraint.result)))
+        return constraint.node, types, tuple(constraint.sizes.items())
+
+    def _connected(self, types: Iterable[Type]) -> list[Constraint]:
+        """The pending constraints that share an unknown with some types, directly or through one another."""
+        solver = self.solver
+
+        def unknowns_in(types: Iterable[Type]) -> list[Unknown]:
+            return [unknown for type in types for unknown in solver.unknowns(type)]
+
+        unknowns_of: dict[Constraint, list[Unknown]] = {}
+        constraints_on: defaultdict[Unknown, list[Constraint]] = defaultdict(list)
+        for constraint in solver.pending:
+            unknowns_of[constraint] = unknowns_in([*constraint.operands, constraint.result])
+            for unknown in unknowns_of[constraint]:
+                constraints_on[unknown].append(constraint)
+
+        reached: set[Constraint] = set()
+        frontier = unknowns_in(types)
         while frontier:
-            for relation in relations_of.pop(frontier.pop(), ()):
-                frontier += unknowns[relation] if relation not in reached else []
-                reached.add(relation)
-        return [relation for relation in solver.pending if relation in reached]
+            for constraint in constraints_on.pop(frontier.pop(), ()):
+                if constraint not in reached:
+                    reached.add(constraint)
+                    frontier += unknowns_of[constraint]
+        return [constraint for constraint in solver.pending if constraint in reached]
 
     def is_generic(self, name: str) -> bool:
-        """An entry is not generic just because its result is open, since no caller will settle that."""
+        """Whether the type of a function has unknowns for its callers to decide.
+
+        The result of the entry does not count, since it has no caller.
+        """
         type = self.solver.schemes[name].type
         parts = type.parameters if name == self.module.entry_name else type.parts
-        return any(True for part in parts for _ in self.solver.unknowns(part))
+        return any(map(self.solver.has_unknowns, parts))
 
     def with_signature(self, name: str) -> Function:
-        """A generic function as it was written, but with the types of its parameters and its result."""
-        function, signature = self.module.functions[name], self.solver.schemes[name].type
+        """A generic function as it was written, but annotated with the types of its parameters and its result."""
+        solver = self.solver
+        function = self.module.functions[name]
         if function.is_local:
             return function
-        ends = {*function.parameters, function.result}
-        written = {part for node in function.nodes if node not in ends for part in types_in(node.type)}
-        letters = (name for name in map(letter, count()) if name not in written)
-        names: defaultdict[object, Type] = defaultdict(lambda: next(letters))
+        annotated = (*function.parameters, function.result)
+        # Each unknown gets a letter that the annotations inside the function do not use.
+        inner_nodes = set(function.nodes).difference(annotated)
+        taken = {part for node in inner_nodes for part in types_in(node.type)}
+        free_letters = (variable for variable in map(letter, count()) if variable not in taken)
+        letters: defaultdict[object, Type] = defaultdict(lambda: next(free_letters))
 
-        def shown(type: Type) -> Type:
-            known = self.solver.resolve(type, names.__getitem__)
-            # Text has no way to write a size that is still open.
-            return map_leaves(known, lambda x: names[x] if list(self.solver.unknowns(x)) else x)
+        def annotation(type: Type) -> Type:
+            resolved = solver.resolve(type, letters.__getitem__)
+            # Text has no way to write an open size, so a tensor with one becomes a letter as a whole.
+            return map_leaves(resolved, lambda leaf: letters[leaf] if solver.has_unknowns(leaf) else leaf)
 
-        types = dict(zip((*function.parameters, function.result), map(shown, signature.parts), strict=True))
-        each = iter([types.get(node, node.type) for node in function.nodes])
-        typed = function.mapped(lambda node: replace(node, type=next(each)))
+        signature = solver.schemes[name].type
+        annotations = dict(zip(annotated, map(annotation, signature.parts), strict=True))
+        # `mapped` hands over copies of the nodes, in order, so their types are found by position.
+        types = iter([annotations.get(node, node.type) for node in function.nodes])
+        typed = function.mapped(lambda node: replace(node, type=next(types)))
         return replace(typed, returns=typed.result.type)
 
 
-def settle_literals(solver: Solver, relations: Iterable[Relation]) -> None:
-    """Give each literal that is still open its default dtype: floats first, since integers can follow them."""
-    types = [relation.result for relation in relations if relation.node.op == "literal"]
+def default_literals(solver: Solver, constraints: Iterable[Constraint]) -> None:
+    """Give each literal whose type is unknown its default dtype: floats first, since integers can follow them."""
+    types = [constraint.result for constraint in constraints if constraint.node.op == "literal"]
     for dtype in dtypes.f32, dtypes.s32, dtypes.pred:
         for type in types:
-            if isinstance(variable := follow(type)[0], Variable) and variable.default is dtype:
+            variable = representative(type)
+            if isinstance(variable, Variable) and variable.default is dtype:
                 solver.unify(variable, TensorType(dtype))
                 solver.solve()

@@ -10,20 +10,26 @@ from tensorglass.ir.types import TensorType
 
 
 def may_mix_precisions(module: Module) -> bool:
+    """Whether a module was dumped late enough, after scheduling, to mix bf16 and f32."""
     return "is_scheduled" in module.attributes
 
 
-def in_one_precision(node: Node) -> Iterator[Node]:
-    """The node on converted operands, first all f32 and then all bf16."""
+def in_each_precision(node: Node) -> Iterator[Node]:
+    """Copies of a node whose operands and result have one precision: first f32, and then bf16."""
     for dtype in f32, bf16:
-        yield replace(_retyped(node, dtype), operands=tuple(converted(operand, dtype) for operand in node.operands))
+        operands = tuple(converted(operand, dtype) for operand in node.operands)
+        yield replace(_retyped(node, dtype), operands=operands)
 
 
 def converted(node: Node, dtype: DType) -> Node:
+    """A convert of an f32 or bf16 node to a dtype, or the node itself if it needs none."""
     type = _retyped(node, dtype).type
-    return node if type == node.type else Node("convert", (node,), {}, type, node.name, node.location)
+    if type == node.type:
+        return node
+    return Node("convert", (node,), {}, type, node.name, node.location)
 
 
 def _retyped(node: Node, dtype: DType) -> Node:
-    is_mixable = isinstance(node.type, TensorType) and node.dtype in (f32, bf16)
-    return replace(node, type=replace(node.tensor, dtype=dtype)) if is_mixable else node
+    if isinstance(node.type, TensorType) and node.dtype in (f32, bf16):
+        return replace(node, type=replace(node.tensor, dtype=dtype))
+    return node

@@ -1,7 +1,7 @@
-"""Solving relations: each says that a node's type follows from its operands' by the rule of its op.
+"""The constraint solver. Each constraint says that a node's type follows from its operands' by the rule of its op.
 
-A relation waits until enough is known. Those that a generic function leaves unsolved are copied
-into each of its calls.
+A type rule is a function of known types, so a constraint is suspended until enough of them are known.
+Those that a generic function leaves unsolved are part of its type scheme, and are instantiated at each call.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tensorglass.infer.checker import describe, verify_use
-from tensorglass.infer.variables import FAILED, Clash, Unifier, Unknown, Variable, follow
+from tensorglass.infer.unification import FAILED, UnificationError, Unifier, Unknown, Variable, follow, representative
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.errors import Error, counted
@@ -28,216 +28,262 @@ from tensorglass.tracing.surface import literal
 from tensorglass.tracing.templates import Templates
 
 Sizes = Mapping[Atom, Size]
+"""A substitution for symbolic sizes."""
+
 _OPERANDS_SHOWN = 6
 
 
 @dataclass(eq=False)
-class Relation:
+class Constraint:
+    """The requirement that `result` is what the type rule of a node's op gives for `operands`."""
+
     node: Node
     operands: tuple[Type, ...]
     result: Type
     sizes: Sizes
     """What the symbols in the node stand for."""
     call: Node | None = None
-    """The call that it was copied into, if it comes from a generic function."""
+    """The call that it was instantiated at, if it comes from a generic function."""
     uses: dict[str, tuple[FunctionType, Sizes]] | None = None
     """For each function that the node refers to: the type and the sizes that it is used at."""
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """The type of a function, with what must hold of the unknowns in it."""
+    """The generalised type of a function. Its unknowns are quantified, subject to its constraints."""
 
     type: FunctionType
-    relations: Sequence[Relation] = ()
+    constraints: Sequence[Constraint] = ()
     symbols: Sequence[Atom] = ()
-    """The sizes that its parameters settle, anew at each call."""
+    """The symbolic sizes in its parameters, which each call binds anew."""
 
 
-class Copier:
-    """Copies types and relations, with a fresh unknown for each of theirs."""
+class Instantiator:
+    """Copies types and constraints, replacing each unknown with a fresh one, and always with the same one."""
 
     def __init__(self, unifier: Unifier, sizes: Sizes) -> None:
-        self.unifier, self.sizes = unifier, dict(sizes)
+        self.unifier = unifier
+        self.sizes = dict(sizes)
         self._variables: dict[Variable, Variable] = {}
 
     def type(self, type: Type) -> Type:
-        type, origin = follow(type)
+        """A copy of a type, which still knows the node that it was learnt from."""
+        type, source = follow(type)
         if isinstance(type, Variable):
             fresh = self._variables.setdefault(type, Variable())
             fresh.default = type.default
             return fresh
         if isinstance(type, TensorType):
-            self._open(self.unifier.unknowns(type))
+            self._freshen_sizes(self.unifier.unknowns(type))
             type = specialise_type(self.unifier.resolve(type), self.sizes)
         type = type.with_parts([self.type(part) for part in type.parts])
-        return Variable(type, origin) if origin else type
+        return Variable(type, source) if source else type
 
     def signature(self, type: FunctionType) -> FunctionType:
+        """A copy of the type of a function."""
         return FunctionType(tuple(map(self.type, type.parameters)), self.type(type.result))
 
-    def relation(self, relation: Relation, call: Node | None) -> Relation:
-        self._open(symbol for size in relation.sizes.values() for symbol in self.unifier.open_in(size))
-        own = {symbol: substitute(self.unifier.size(size), self.sizes) for symbol, size in relation.sizes.items()}
-        written = {symbol: size for symbol, size in self.sizes.items() if not self.unifier.is_open(symbol)}
-        operands = tuple(map(self.type, relation.operands))
-        return Relation(relation.node, operands, self.type(relation.result), written | own, call or relation.call)
+    def constraint(self, constraint: Constraint, call: Node | None) -> Constraint:
+        """A copy of a constraint, whose errors will mention `call`."""
+        unifier = self.unifier
+        for size in constraint.sizes.values():
+            self._freshen_sizes(unifier.open_sizes_in(size))
+        sizes = {symbol: size for symbol, size in self.sizes.items() if not unifier.is_open(symbol)}
+        for symbol, size in constraint.sizes.items():
+            sizes[symbol] = substitute(unifier.resolve_size(size), self.sizes)
+        operands = tuple(map(self.type, constraint.operands))
+        result = self.type(constraint.result)
+        return Constraint(constraint.node, operands, result, sizes, call or constraint.call)
 
-    def _open(self, unknowns: Iterable[Unknown]) -> None:
+    def _freshen_sizes(self, unknowns: Iterable[Unknown]) -> None:
         for symbol in unknowns:
             if isinstance(symbol, Atom) and symbol not in self.sizes:
                 self.sizes[symbol] = self.unifier.fresh_size(symbol)
 
 
 class Solver(Unifier):
+    """A worklist solver for the constraints of one module. It collects type errors, and goes on past them."""
+
     def __init__(self, module: Module) -> None:
         super().__init__()
         self.module = module
         self.templates = Templates()
         self.errors: list[Error] = []
         self.schemes: dict[str, Scheme] = {}
-        self.unfinished: dict[str, FunctionType] = {}
-        """The functions that are being inferred. A recursive call must use one at its own type."""
+        self.in_progress: dict[str, FunctionType] = {}
+        """The functions that are being inferred. Recursion is monomorphic: a call uses one at its own type."""
         self.cycle: set[str] = set()
-        """The functions that can reach the one at hand again, and so share its sizes."""
-        self.pending: dict[Relation, None] = {}
+        """The functions that are mutually recursive with the one at hand, and so share its sizes."""
+        self.pending: dict[Constraint, None] = {}
+        """The unsolved constraints, as an ordered set."""
 
-    def add(self, relation: Relation) -> None:
-        self.pending[relation] = None
-        self.ready.append(relation)
+    def add(self, constraint: Constraint) -> None:
+        """Queue a constraint for the next `solve`."""
+        self.pending[constraint] = None
+        self.ready.append(constraint)
 
     def solve(self) -> None:
+        """Apply constraints until each that is left waits for an unknown."""
         while self.ready:
-            if (relation := self.ready.popleft()) in self.pending and self._is_ready(relation):
-                del self.pending[relation]
-                self._apply(relation)
+            constraint = self.ready.popleft()
+            if constraint not in self.pending:
+                continue  # woken again after it was solved
+            blockers = self._blockers(constraint)
+            for unknown in blockers:
+                self.wait(unknown, constraint)
+            if not blockers:
+                del self.pending[constraint]
+                self._apply(constraint)
 
-    def use(self, function: Function, relation: Relation) -> FunctionType:
-        """The type of a function at one use of it."""
-        if function.name in self.unfinished:
-            type, sizes = self.unfinished[function.name], relation.sizes
+    def instantiate(self, function: Function, user: Constraint) -> FunctionType:
+        """The type of a function at one use, with the constraints of its scheme queued. `user` records the use."""
+        sizes = dict(user.sizes)
+        if function.name in self.in_progress:
+            type = self.in_progress[function.name]
         else:
             scheme = self.schemes[function.name]
-            is_anew = relation.node.op in ("call", "closure") and function.name not in self.cycle
-            sizes = {**relation.sizes, **{symbol: self.fresh_size(symbol) for symbol in scheme.symbols if is_anew}}
-            copier = Copier(self, sizes)
-            type = copier.signature(scheme.type)
-            for carried in scheme.relations:
-                self.add(copier.relation(carried, None if function.is_local else relation.call or relation.node))
-        relation.uses = {**(relation.uses or {}), function.name: (type, sizes)}
+            if user.node.op in ("call", "closure") and function.name not in self.cycle:
+                sizes |= {symbol: self.fresh_size(symbol) for symbol in scheme.symbols}
+            instantiator = Instantiator(self, sizes)
+            type = instantiator.signature(scheme.type)
+            call = None if function.is_local else (user.call or user.node)
+            for constraint in scheme.constraints:
+                self.add(instantiator.constraint(constraint, call))
+        user.uses = {**(user.uses or {}), function.name: (type, sizes)}
         return type
 
     def need(self, actual: Type, expected: Type, what: str) -> None:
-        """`what` is such as "add needs its operand"."""
+        """Unify two types, or raise an `Error` that starts with `what`, such as "add needs its operand"."""
         try:
             self.unify(actual, expected)
-        except Clash as clash:
-            found, wanted, *sides = self.readable(actual, expected, *(type for type, _ in clash.sides))
-            cause = f"{what} to be {wanted}, but it is {found}"
-            if clash.is_infinite:
-                cause = f"{what} to have an infinite type, in which {sides[0]} is {sides[1]}"
-            each = zip(sides, clash.sides, strict=True)
-            notes = [f"{type} comes from {describe(node)}" for type, (_, node) in each if node]
-            raise Error(cause, notes=notes) from None
+        except UnificationError as error:
+            (left, left_source), (right, right_source) = error.sides
+            found, wanted, left, right = self.readable(actual, expected, left, right)
+            if error.is_infinite:
+                cause = f"{what} to have an infinite type, in which {left} is {right}"
+            else:
+                cause = f"{what} to be {wanted}, but it is {found}"
+            raise Error(cause, notes=_source_notes([left, right], [left_source, right_source])) from None
 
-    # When a relation can be solved
+    # When a constraint can be applied
 
-    def _is_ready(self, relation: Relation) -> bool:
-        """If it is not, it is left waiting for what it lacks."""
-        if any(follow(type)[0] is FAILED for type in relation.operands):
-            return True
-        lacking = self._lacking(relation)
-        for unknown in lacking:
-            self.wait(unknown, relation)
-        return not lacking
-
-    def _lacking(self, relation: Relation) -> list[Unknown]:
-        op, heads = relation.node.op, [follow(type)[0] for type in relation.operands]
+    def _blockers(self, constraint: Constraint) -> list[Unknown]:
+        """The unknowns that a constraint must wait for, once its literals have learnt what they can."""
+        op = constraint.node.op
+        operands = [representative(type) for type in constraint.operands]
+        if any(type is FAILED for type in operands):
+            return []
         if op == "literal":
-            return list(self.unknowns(relation.result))[:1]
-        if op in OPS and OPS[op].category is Category.STRUCTURE:
-            return [head for head in heads[: OPS[op].inspects] if isinstance(head, Variable)]
-        if op in SURFACE and SURFACE[op].takes_tuples and heads and isinstance(heads[0], TupleType):
+            return list(self.unknowns(constraint.result))[:1]
+        if _is_structural(op):
+            return [type for type in operands[: OPS[op].inspects] if isinstance(type, Variable)]
+        if op in SURFACE and SURFACE[op].takes_tuples and operands and isinstance(operands[0], TupleType):
             return []
         if record := SURFACE.get(op) or OPS.get(op):
-            self._share_dtype(heads[slice(*record.peers)], relation)
-        open_sizes = [symbol for size in relation.sizes.values() for symbol in self.open_in(size)]
-        return [*(unknown for type in relation.operands for unknown in self.unknowns(type)), *open_sizes]
+            self._promote_literals(operands[slice(*record.peers)], constraint)
+        blockers = [unknown for type in constraint.operands for unknown in self.unknowns(type)]
+        for size in constraint.sizes.values():
+            blockers += self.open_sizes_in(size)
+        return blockers
 
-    def _share_dtype(self, peers: Sequence[Type], relation: Relation) -> None:
-        """Let the literals among some operands take the dtype of the others."""
+    def _promote_literals(self, peers: Sequence[Type], constraint: Constraint) -> None:
+        """Give the literals among some operands the dtype of the others, as NumPy does with Python's scalars."""
+        node = constraint.node
         literals = [peer for peer in peers if isinstance(peer, Variable) and peer.default]
-        if model := next((peer for peer in peers if isinstance(peer, TensorType)), None):
+        if tensor := next((peer for peer in peers if isinstance(peer, TensorType)), None):
             for variable in literals:
-                self.unify(variable, TensorType(model.dtype))
+                self.unify(variable, TensorType(tensor.dtype))
             return
-        if relation.node.op == "ops.astype" and (
-            target := dtypes.DTYPES.get(str(relation.node.attributes.get("dtype")))
-        ):
-            # It meets the dtype that it is turned into, unless that would have to cut off a fraction.
-            for variable in (
-                x for x in literals if target.kind in (Kind.INEXACT if x.default is dtypes.f32 else Kind.NUMBER)
-            ):
-                self.unify(variable, TensorType(target))
+
+        target = dtypes.DTYPES.get(str(node.attributes.get("dtype"))) if node.op == "ops.astype" else None
+        if target:
+            # A literal takes the dtype that it is cast to, unless that would have to cut off a fraction.
+            for variable in literals:
+                allowed = Kind.INEXACT if variable.default is dtypes.f32 else Kind.NUMBER
+                if target.kind in allowed:
+                    self.unify(variable, TensorType(target))
             return
-        record, are_literals = SURFACE.get(relation.node.op), len(literals) == len(peers)
-        for variable in literals if are_literals else ():
-            variable.default = dtypes.f32 if record and record.needs_floats else variable.default
-            self.unify(variable, peers[0])
-        if peers and record and record.keeps_scalars and (are_literals or record.arity == 1):
-            with suppress(Clash):  # the rule of the op will say so in better words
-                self.unify(relation.result, peers[0])
 
-    # Solving one
+        # No dtype is known yet. Tie the types together, so that a later use decides them all.
+        record = SURFACE.get(node.op)
+        are_all_literals = len(literals) == len(peers)
+        if are_all_literals:
+            for variable in literals:
+                if record and record.needs_floats:
+                    variable.default = dtypes.f32
+                self.unify(variable, peers[0])
+        if peers and record and record.keeps_scalars and (are_all_literals or record.arity == 1):
+            with suppress(UnificationError):  # the rule of the op will say so in better words
+                self.unify(constraint.result, peers[0])
 
-    def _apply(self, relation: Relation) -> None:
-        node, types = relation.node, [self.resolve(type) for type in relation.operands]
-        is_result_failed = node.op == "literal" and follow(relation.result)[0] is FAILED
-        if is_result_failed or any(part is FAILED for type in types for part in types_in(type)):
-            return self.fail(relation.result)
+    # Applying one constraint
+
+    def _apply(self, constraint: Constraint) -> None:
+        node = constraint.node
+        operands = [self.resolve(type) for type in constraint.operands]
+        is_failed_literal = node.op == "literal" and representative(constraint.result) is FAILED
+        if is_failed_literal or any(part is FAILED for type in operands for part in types_in(type)):
+            self.fail(constraint.result)
+            return
         try:
-            self.need(relation.result, Variable(self._result(relation, types), node), f"{node.op} needs its type")
+            inferred = self._result_type(constraint, operands)
+            self.need(constraint.result, Variable(inferred, source=node), f"{node.op} needs its type")
         except Error as error:
-            notes = list(error.notes or self._origins(relation))
-            if relation.call and relation.call.location:
-                notes.append(f"in the call at {relation.call.location}")
+            notes = list(error.notes or self._operand_notes(constraint))
+            if constraint.call and constraint.call.location:
+                notes.append(f"in the call at {constraint.call.location}")
             self.errors.append(Error(f"type error: {error.message}", node.location, notes))
-            self.fail(relation.result)
-        return None
+            self.fail(constraint.result)
 
-    def _result(self, relation: Relation, types: Sequence[Type]) -> Type:
-        node = specialise_node(relation.node, {symbol: self.size(size) for symbol, size in relation.sizes.items()})
+    def _result_type(self, constraint: Constraint, operands: Sequence[Type]) -> Type:
+        """Run the type rule of the op, on a stand-in for the node whose operands have these types."""
+        sizes = {symbol: self.resolve_size(size) for symbol, size in constraint.sizes.items()}
+        node = specialise_node(constraint.node, sizes)
         if node.op == "literal":
-            return literal(node.attributes["value"], self.resolve(relation.result)).type
+            return literal(node.attributes["value"], self.resolve(constraint.result)).type
         if node.op in SURFACE:
-            return self.templates.of(node, types).result.type
-        declared = relation.result if node.op == "construct" else self._declared(relation)
-        if node.op in OPS and OPS[node.op].category is Category.STRUCTURE:
-            # The others stay variables, which know where their types came from.
-            seen = OPS[node.op].inspects
-            types = [*(follow(type)[0] for type in relation.operands[:seen]), *relation.operands[seen:]]
-        typed = replace(node, operands=tuple(parameter(0, type) for type in types), type=declared)
-        ctx = _Site(typed, self, relation) if node.op in OPS else None
-        verify_use(typed, ctx)
+            return self.templates.of(node, operands).result.type
+        declared = constraint.result if node.op == "construct" else self._declared_type(constraint)
+        if _is_structural(node.op):
+            # The operands that it only passes on stay variables, which know where their types came from.
+            inspected = OPS[node.op].inspects
+            operands = [*map(representative, constraint.operands[:inspected]), *constraint.operands[inspected:]]
+        stand_in = replace(node, operands=tuple(parameter(0, type) for type in operands), type=declared)
+        ctx = _UnifyingContext(stand_in, self, constraint) if node.op in OPS else None
+        verify_use(stand_in, ctx)
         return ctx.op.infer(ctx) if ctx else declared
 
-    def _declared(self, relation: Relation) -> Type:
-        is_known = relation.node.type is not UNKNOWN and not list(self.unknowns(relation.result))
-        return self.resolve(relation.result) if is_known else UNKNOWN
+    def _declared_type(self, constraint: Constraint) -> Type:
+        """The type that is written on the node, if there is one and all of it is known."""
+        if constraint.node.type is UNKNOWN or self.has_unknowns(constraint.result):
+            return UNKNOWN
+        return self.resolve(constraint.result)
 
-    def _origins(self, relation: Relation) -> list[str]:
-        is_literal = relation.node.op == "literal"
-        types = [relation.result] if is_literal else relation.operands[:_OPERANDS_SHOWN]
-        each = zip(self.readable(*types), map(follow, types), strict=True)
-        return list(dict.fromkeys(f"{type} comes from {describe(node)}" for type, (_, node) in each if node))
+    def _operand_notes(self, constraint: Constraint) -> list[str]:
+        types = constraint.operands[:_OPERANDS_SHOWN]
+        if constraint.node.op == "literal":
+            types = (constraint.result,)
+        readable = self.readable(*types)
+        sources = [source for _, source in map(follow, types)]
+        return list(dict.fromkeys(_source_notes(readable, sources)))
 
 
-class _Site(OpContext):
-    """Lets the type rule of an op unify where the checker would compare."""
+def _is_structural(op: str) -> bool:
+    """Whether an op only passes values around, as `tuple` and `call` do, so that its rule can work on unknowns."""
+    return op in OPS and OPS[op].category is Category.STRUCTURE
 
-    def __init__(self, node: Node, solver: Solver, relation: Relation) -> None:
+
+def _source_notes(types: Sequence[Type], sources: Sequence[Node | None]) -> list[str]:
+    return [f"{type} comes from {describe(node)}" for type, node in zip(types, sources, strict=True) if node]
+
+
+class _UnifyingContext(OpContext):
+    """The context in which the type rule of an op unifies where the checker would compare."""
+
+    def __init__(self, node: Node, solver: Solver, constraint: Constraint) -> None:
         super().__init__(node, solver.module)
-        self.solver, self.relation = solver, relation
+        self.solver = solver
+        self.constraint = constraint
 
     def need_type(self, actual: Type, expected: Type, what: str) -> None:
         self.solver.need(actual, expected, f"{self.op.name} needs {what}")
@@ -247,7 +293,7 @@ class _Site(OpContext):
         return self.solver.resolve(type)
 
     def type_of(self, function: Function) -> FunctionType:
-        return self.solver.use(function, self.relation)
+        return self.solver.instantiate(function, self.constraint)
 
     def as_function(self, type: Type, count: int) -> FunctionType:
         function = FunctionType(tuple(Variable() for _ in range(count)), Variable())

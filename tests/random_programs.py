@@ -17,7 +17,7 @@ from tensorglass.ir.nodes import Function, parameter
 from tensorglass.ir.types import TensorType, TupleType
 from tensorglass.primitives import OPS
 from tensorglass.tracing import graph
-from tensorglass.tracing.surface import convert, each
+from tensorglass.tracing.tracer import traced
 
 SMALL = (1, 2, 3, 4, 5, 6)
 MIXED = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 48, 70, 130)
@@ -88,8 +88,8 @@ class Generator:
             raise IndexError
         if self.is_nested:
             flat = graph.apply("iota", type=TensorType(dtypes.s32, (sizes.product(shape),)), iota_dimension=0)
-            varied = each("remainder", each("multiply", flat, flat), 11)
-            return graph.reshape(convert(varied, self.dtype), shape)
+            varied = (traced(flat) * traced(flat)).apply("remainder", 11)
+            return varied.to(self.dtype).reshape(shape).node
         number = len(self.parameters)
         self.parameters.append(parameter(number, TensorType(self.dtype, tuple(shape)), f"p{number}"))
         return self.parameters[-1]
@@ -114,7 +114,7 @@ class Generator:
     def bounded(self, x):
         if self.dtype.kind is Kind.COMPLEX and x.dtype is self.dtype:
             return graph.apply("complex", *(self.bounded(graph.apply(part, x)) for part in ("real", "imag")))
-        return each("minimum", each("maximum", x, -8), 8) if x.dtype.is_float else x
+        return traced(x).maximum(-8).minimum(8).node if x.dtype.is_float else x
 
     def axis(self, x):
         return self.random.choice(range(len(x.shape)))
@@ -170,7 +170,7 @@ class Generator:
         other = dtypes.DTYPES[self.random.choice(["s8", "u8", "s32", "s64", "f16", "f32", "pred"])]
         if self.dtype.kind is Kind.COMPLEX:
             raise IndexError
-        return self.bounded(convert(convert(x, other), self.dtype))
+        return self.bounded(traced(x).to(other).to(self.dtype).node)
 
     def select(self, x):
         direction = "NE" if self.dtype.kind is Kind.COMPLEX else self.random.choice(["LT", "GE", "EQ"])
@@ -300,8 +300,8 @@ class Generator:
         """Indices of which some are out of range."""
         x = self.like(shape)
         if self.is_exact and self.dtype.bits >= 8:
-            return each("remainder", x, 9)
-        return convert(x if self.is_exact else graph.apply("real", x), dtypes.s32)
+            return traced(x).apply("remainder", 9).node
+        return traced(x if self.is_exact else graph.apply("real", x)).to(dtypes.s32).node
 
     def gather(self, x):
         axis, indices = self.axis(x), self.positions(self.shape(1))
@@ -382,7 +382,7 @@ class Generator:
         assert isinstance(state.type, TupleType)
         givens = [parameter(0, state.type) for _ in range(3)]
         functions = tuple(self.define([p], graph.pack(self.inner_results(graph.unpack(p)))) for p in givens)
-        selector = convert(self.positions(()), dtypes.s32)
+        selector = traced(self.positions(())).to(dtypes.s32).node
         chosen = self.apply("conditional", selector, state, state, state, branch_computations=functions)
         return self.apply("subtract", *graph.unpack(chosen)[:2])
 

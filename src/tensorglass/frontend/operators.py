@@ -1,4 +1,4 @@
-"""Python's operators and NumPy's methods."""
+"""Python's operators and NumPy's methods, for the values that users compute with."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,20 +8,11 @@ import numpy as np
 
 from tensorglass.frontend import functions
 from tensorglass.frontend.operands import Operand, apply, has_axes, is_number, mistake, to_key_entry
-
-_Method = Callable[[Any, Any], Any]
+from tensorglass.primitives.python_operators import PythonOperators, binary, reflected
 
 
 def _can_be_operand(value: Any) -> bool:
     return is_number(value) or isinstance(value, Operand | np.ndarray | np.generic | list | tuple)
-
-
-def _operator(name: str) -> _Method:
-    return lambda self, other: apply(name, self, other) if _can_be_operand(other) else NotImplemented
-
-
-def _both_ways(name: str) -> tuple[_Method, _Method]:
-    return _operator(name), lambda self, other: apply(name, other, self) if _can_be_operand(other) else NotImplemented
 
 
 def _as_numpy_calls_it(reduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,27 +34,29 @@ def _one_or_several(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
-class Operators(Operand):
+class Operators(Operand, PythonOperators):
+    """The operators and NumPy's methods that `Tensor`, `Value` and `Term` share. Each makes a surface op."""
+
     __array_priority__ = 1000  # so that `array + tensor` is ours to answer
     __hash__ = object.__hash__
 
-    __add__, __radd__ = _both_ways("add")
-    __sub__, __rsub__ = _both_ways("subtract")
-    __mul__, __rmul__ = _both_ways("multiply")
-    __truediv__, __rtruediv__ = _both_ways("divide")
-    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
-    __mod__, __rmod__ = _both_ways("remainder")
-    __pow__, __rpow__ = _both_ways("power")
-    __matmul__, __rmatmul__ = _both_ways("matmul")
-    __and__, __rand__ = _both_ways("bitwise_and")
-    __or__, __ror__ = _both_ways("bitwise_or")
-    __xor__, __rxor__ = _both_ways("bitwise_xor")
-    __lshift__, __rlshift__ = _both_ways("left_shift")
-    __rshift__, __rrshift__ = _both_ways("right_shift")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __neg__, __abs__, __invert__ = functions.negative, functions.abs, functions.invert
+    def _operate(self, name: str, /, *operands: Any) -> Any:
+        if not all(map(_can_be_operand, operands)):
+            return NotImplemented
+        return apply(name, *operands)
+
+    __eq__ = binary("equal")  # type: ignore[assignment]
+    __ne__ = binary("not_equal")  # type: ignore[assignment]
+
+    __floordiv__ = binary("floor_divide")
+    __mod__ = binary("remainder")
+    __pow__ = binary("power")
+    __matmul__ = binary("matmul")
+
+    __rfloordiv__ = reflected("floor_divide")
+    __rmod__ = reflected("remainder")
+    __rpow__ = reflected("power")
+    __rmatmul__ = reflected("matmul")
 
     sum, prod, mean, var = map(_as_numpy_calls_it, (functions.sum, functions.prod, functions.mean, functions.var))
     max, min, any, all = map(_as_numpy_calls_it, (functions.max, functions.min, functions.any, functions.all))

@@ -16,7 +16,8 @@ from tensorglass.matching.faults import brief
 from tensorglass.matching.patterns import Pattern, as_pattern
 from tensorglass.matching.rules import Build, Label, Rule, parameters_of
 from tensorglass.tracing import graph
-from tensorglass.tracing.surface import stretch
+from tensorglass.tracing.surface.movement import broadcast_to
+from tensorglass.tracing.tracer import traced
 
 
 def rule(pattern: Pattern | str, label: str) -> Callable[[Build], Rule]:
@@ -55,7 +56,7 @@ def _outcome(returned: Any, node: Node) -> Node | Refusal:
     if isinstance(returned, Term | Node):
         return as_node(returned, None)
     if isinstance(node.type, TensorType) and (is_number(returned) or isinstance(returned, np.ndarray | np.generic)):
-        return stretch(as_node(returned, node.dtype), node.shape)
+        return broadcast_to(traced(as_node(returned, node.dtype)), node.shape).node
     raise Error(f"it must return a term, a number, an array or a Refusal, not {type(returned).__name__}")
 
 

@@ -1,39 +1,30 @@
-"""What the expansion of a foreign op works with, apart from its operands."""
+"""The tracer of the importers, which speculates on sizes, evaluates small values and keeps origins."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from tensorglass.importers.assumptions import Assumptions, Undecided
-from tensorglass.importers.known import Known
-from tensorglass.importers.traced import Traced, stack
-from tensorglass.ir import dtypes
-from tensorglass.ir.dtypes import Array, DType, Kind
-from tensorglass.ir.errors import Error
+from tensorglass.importers.assumptions import Assumptions
+from tensorglass.importers.partial_eval import PartialEvaluator
+from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.merges import Merge, Merging
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Names, Node, post_order
 from tensorglass.ir.origins import as_part, as_value
-from tensorglass.ir.sizes import Atom, Polynomial, Size, Symbol, estimate
+from tensorglass.ir.sizes import Atom, Size, Symbol, estimate
 from tensorglass.ir.specialisation import symbols_in
-from tensorglass.ir.types import TensorType, TupleType, Type
-from tensorglass.tracing import graph
-from tensorglass.tracing.reductions import size_as_number
+from tensorglass.ir.types import Type
+from tensorglass.tracing.library.control_flow import VaryingShapes
+from tensorglass.tracing.size_oracle import Undecided
+from tensorglass.tracing.tracer import Traced, Tracer
 
-OMITTED = Node("omitted", type=TupleType(()))
-"""Stands for an optional operand that is left out."""
 IMPORT = "import"
 """The name of the pass that expands foreign ops."""
 _MOST_SYMBOLS = 64
-
-
-class Unsteady(Error):
-    """A loop or a branch cannot be native, since its shapes are not the same each time."""
 
 
 @dataclass
@@ -44,15 +35,23 @@ class GraphBreak(Exception):
 
     @property
     def is_of_sizes(self) -> bool:
-        """Then the answer is symbols. Any other is numbers."""
+        """Whether the value is a few integers, which become symbolic sizes. Any other is compiled in."""
         size = self.node.tensor.size
         return self.node.dtype.kind in Kind.INTEGER and isinstance(size, int) and size <= _MOST_SYMBOLS
 
 
-class Context:
+class Context(Tracer):
+    """The tracer under which foreign ops are expanded, one region at a time.
+
+    It continues from the context of the `earlier` region, which it leaves unchanged.
+    """
+
+    assume: Assumptions
+
     def __init__(self, module: Module, assume: Assumptions, earlier: Context | None = None) -> None:
-        self.module, self.assume = module, assume
-        self.known: Known = Known(assume, earlier.known if earlier else None)
+        self.module = module
+        self.assume = assume
+        self.known: PartialEvaluator = PartialEvaluator(assume, earlier.known if earlier else None)
         self.origins: dict[Node, Node] = dict(earlier.origins) if earlier else {}
         """For each primitive of a finished expansion, the foreign node."""
         self.value_of: dict[Node, tuple[Node, ...]] = dict(earlier.value_of) if earlier else {}
@@ -60,40 +59,41 @@ class Context:
         self.merges: list[Merge] = list(earlier.merges) if earlier else []
         """The foreign nodes that have no primitive of their own for their value."""
         self.expansions: dict[Node, list[Node]] = {}
-        """The reverse, for the latest expansion of each. The body of a loop is expanded several times."""
+        """For each foreign node, the primitives of its latest expansion. A loop's body is expanded several times."""
         self.unrounded: set[Node] = set(earlier.unrounded) if earlier else set()
         """Each `convert` to f16 that the next foreign op looks through, so that the value stays in f32."""
         given = (symbol for node in module.entry.parameters for symbol in symbols_in(node.type))
         self.symbols: list[Atom] = list(earlier.symbols if earlier else dict.fromkeys(given))
         self.answers: list[Array] = []
-        """To the next questions."""
+        """The values for the next graph breaks, which a call has supplied."""
         self.types: dict[Node, Type] | None = None
-        """Those of the foreign nodes. If they are wanted, nothing will be run, and so nothing is asked."""
+        """The types of the foreign nodes, if only those are wanted. Then nothing runs, and no graph breaks."""
         self.is_hidden = False
         """Whether the nodes being expanded are the inside of an op, rather than the model's own."""
         self.is_sealed = False
+        """Whether a loop or a branch is being traced, inside which the graph cannot break."""
 
-    # Values
+    @staticmethod
+    def of(value: Traced) -> Context:
+        """The context under which the operand of a foreign op is traced."""
+        assert isinstance(value.tracer, Context)
+        return value.tracer
 
-    def wrap(self, node: Node) -> Any:
-        """A `Traced`, a tuple of values, or None for an operand that is left out."""
-        if node is OMITTED:
-            return None
-        if isinstance(node.type, TupleType):
-            return tuple(map(self.wrap, node.operands if node.op == "tuple" else graph.unpack(node)))
-        return Traced(node, self)
+    @property
+    def is_only_typing(self) -> bool:
+        return self.types is not None
 
-    def unwrap(self, value: Any) -> Node:
-        if isinstance(value, Traced):
-            return value.node
-        return OMITTED if value is None else graph.apply("tuple", *map(self.unwrap, value))
+    # Origins
 
     def claim(self, made: Node, origin: Node) -> None:
+        """Attribute to a foreign node all the primitives behind `made` that have no origin yet."""
         self.expansions[origin] = list(post_order([made], self.origins))
         self.origins.update(dict.fromkeys(self.expansions[origin], origin))
 
     def note_value(self, made: Node, foreign: Node) -> None:
-        if foreign not in (known := self.value_of.get(made, ())):
+        """Record that a primitive is the value of a foreign node."""
+        known = self.value_of.get(made, ())
+        if foreign not in known:
             self.value_of[made] = (*known, foreign)
 
     def stamp(self, primitive: Node, copy: Node) -> Node:
@@ -112,62 +112,45 @@ class Context:
             self.merges.append(Merge(maker, copy, Merging.ABSORBED, IMPORT, "that is one of its results"))
         return copy
 
-    def constant(self, value: Any, dtype: DType | None = None) -> Traced:
-        with np.errstate(over="ignore"):
-            return Traced(graph.constant(value, dtype), self)
-
-    def number(self, value: Size | float, dtype: DType = dtypes.s64) -> Traced:
-        """A scalar, which may be a symbolic size."""
-        if isinstance(value, Polynomial):
-            return Traced(size_as_number(value), self).to(dtype)
-        if dtype.kind in Kind.INTEGER and not dtype.range[0] <= value <= dtype.range[1]:
-            raise Error(f"{value} is not a value of {dtype}")
-        return self.constant(value, dtype)
-
-    def vector(self, values: Sequence[Size]) -> Traced:
-        if all(isinstance(value, int) for value in values):
-            return self.constant(values, dtypes.s64)
-        return stack([self.number(value) for value in values], 0)
-
-    def full(self, shape: Iterable[Size], value: Size | float, dtype: DType) -> Traced:
-        return self.number(value, dtype).stretch(shape)
-
-    def iota(self, shape: Iterable[Size], axis: int = 0, dtype: DType = dtypes.s64) -> Traced:
-        """Each element is its own index along the axis."""
-        return Traced(graph.apply("iota", type=TensorType(dtype, tuple(shape)), iota_dimension=axis), self)
-
-    def require(self, value: Traced, holds: Traced, complaint: str) -> Traced:
-        """The same value, but a program that uses it stops with an error unless all of `holds` is true."""
-        holds = holds.reduce("and")
-        if (known := holds.known()) is not None and known:
-            return value
-        return value.primitive("require", holds, complaint=complaint)
-
     # Values that depend on data
 
-    def ask(self, node: Node) -> Array:
-        if (value := self.known.value(node)) is not None:
+    def known_value(self, node: Node) -> Array | None:
+        return self.known.value(node)
+
+    def demand_value(self, node: Node) -> Array:
+        """The value of a node. If it depends on data and no call has supplied it, this raises a `GraphBreak`."""
+        value = self.known.value(node)
+        if value is not None:
             return value
-        question = GraphBreak(node)
-        if self.types is not None:
-            if not question.is_of_sizes:
+        graph_break = GraphBreak(node)
+        if self.is_only_typing:
+            if not graph_break.is_of_sizes:
                 raise Undecided("it depends on the values of an input")
-            self.answers = [np.array([self.new_size() for _ in range(estimate(node.tensor.size))], object)]
+            symbols = [self.new_size() for _ in range(estimate(node.tensor.size))]
+            self.answers = [np.array(symbols, object)]
         elif self.is_sealed or not self.answers:
-            raise question
+            raise graph_break
         return self.known.told.setdefault(node, self.answers.pop(0))
 
     def new_size(self) -> Size:
-        self.symbols.append(symbol := Symbol(Names().take(["size", *map(str, self.symbols)]).fresh("size")))
+        """A fresh symbol, for a size that depends on data."""
+        taken = Names().take(["size", *map(str, self.symbols)])
+        symbol = Symbol(taken.fresh("size"))
+        self.symbols.append(symbol)
         return symbol.size
 
+    # Loops and branches
+
+    def finished_nodes(self) -> set[Node]:
+        return set(self.origins)
+
     @contextmanager
-    def sealed(self) -> Iterator[None]:
-        """For the inside of a loop or a branch, where no region can end."""
-        outer, self.is_sealed = self.is_sealed, True
+    def inside_control_flow(self) -> Iterator[None]:
+        was_sealed = self.is_sealed
+        self.is_sealed = True
         try:
             yield
         except GraphBreak:
-            raise Unsteady("a size inside a loop or a branch depends on data") from None
+            raise VaryingShapes("a size inside a loop or a branch depends on data") from None
         finally:
-            self.is_sealed = outer
+            self.is_sealed = was_sealed

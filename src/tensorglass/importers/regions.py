@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorglass.importers import walk
-from tensorglass.importers.assumptions import Assumptions, Guard, Undecided
+from tensorglass.importers.assumptions import Assumptions, Guard
 from tensorglass.importers.context import Context, GraphBreak
-from tensorglass.importers.control import stamped
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.merges import Merge
@@ -20,6 +19,7 @@ from tensorglass.ir.nodes import Function, Node, parameter, post_order
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.types import TensorType, is_plain
 from tensorglass.tracing import graph
+from tensorglass.tracing.size_oracle import Undecided
 from tensorglass.tracing.templates import adopt_enclosed
 
 
@@ -147,7 +147,7 @@ def module_of(context: Context, inputs: Sequence[Node], result: Node, is_last: b
             x: replace(y, attributes={**x.attributes, **y.attributes}) for x, y in new.items() if x.op == "parameter"
         }
     entry = replace(
-        stamped(module.entry_name, context, list(new.values()), result, new), location=module.entry.location
+        context.function(module.entry_name, list(new.values()), result, new), location=module.entry.location
     )
     expanded = replace(module, functions={**module.functions, entry.name: entry}, attributes={})
     return adopt_enclosed(expanded).pruned()

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorglass.importers.assumptions import Undecided
-from tensorglass.importers.context import OMITTED, Context
+from tensorglass.importers.context import Context
 from tensorglass.importers.dialects import expansion_of
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.errors import Error, counted, refuse_all
@@ -15,6 +14,8 @@ from tensorglass.ir.types import UNKNOWN, TensorType, is_plain, without_layouts
 from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 from tensorglass.tracing import SURFACE, graph, surface
+from tensorglass.tracing.size_oracle import Undecided
+from tensorglass.tracing.tracer import OMITTED
 
 DEFINITION = "definition"
 """The attribute of an op that the model itself defines, by a function."""

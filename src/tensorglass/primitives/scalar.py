@@ -14,13 +14,17 @@ from tensorglass.ir.loops import Clamped, index_value
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TensorType
+from tensorglass.primitives.python_operators import COMPARISON_DIRECTIONS, PythonOperators, primitive_for
 
 Operand: TypeAlias = "Scalar | int | float"
 
 
 @dataclass(frozen=True, slots=True)
-class Scalar:
-    """A Python number beside a scalar takes its dtype."""
+class Scalar(PythonOperators):
+    """A scalar node with Python's operators. A Python number beside it takes its dtype.
+
+    `/` on integers rounds towards zero. `==` tells whether two are the same node, and `equals` compares values.
+    """
 
     node: Node
 
@@ -29,6 +33,7 @@ class Scalar:
         return self.node.dtype
 
     def like(self, other: Operand) -> Scalar:
+        """A number as a constant of this dtype. A scalar stays as it is."""
         return other if isinstance(other, Scalar) else constant(other, self.dtype)
 
     def apply(self, op: str, *others: Operand) -> Scalar:
@@ -50,60 +55,13 @@ class Scalar:
             return sizes.minimum(max(int(self.node.attributes["value"]), 0), highest)
         return 0 if highest == 0 else Clamped(self.node, highest).size
 
-    def __add__(self, other: Operand) -> Scalar:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Operand) -> Scalar:
-        return self.apply("subtract", other)
-
-    def __rsub__(self, other: Operand) -> Scalar:
-        return self.like(other) - self
-
-    def __mul__(self, other: Operand) -> Scalar:
-        return self.apply("multiply", other)
-
-    def __truediv__(self, other: Operand) -> Scalar:
-        return self.apply("divide", other)
-
-    def __rtruediv__(self, other: Operand) -> Scalar:
-        return self.like(other) / self
-
-    def __neg__(self) -> Scalar:
-        return self.apply("negate")
-
-    def __abs__(self) -> Scalar:
-        return self.apply("abs")
-
-    def __and__(self, other: Operand) -> Scalar:
-        return self.apply("and", other)
-
-    def __or__(self, other: Operand) -> Scalar:
-        return self.apply("or", other)
-
-    def __xor__(self, other: Operand) -> Scalar:
-        return self.apply("xor", other)
-
-    def __invert__(self) -> Scalar:
-        return self.apply("not")
-
-    def __lshift__(self, other: Operand) -> Scalar:
-        return self.apply("shift-left", other)
-
-    def __rshift__(self, other: Operand) -> Scalar:
-        keeps_sign = self.dtype.kind is Kind.SIGNED
-        return self.apply("shift-right-arithmetic" if keeps_sign else "shift-right-logical", other)
-
-    def __lt__(self, other: Operand) -> Scalar:
-        return self.compare("LT", other)
-
-    def __le__(self, other: Operand) -> Scalar:
-        return self.compare("LE", other)
-
-    def __gt__(self, other: Operand) -> Scalar:
-        return self.compare("GT", other)
-
-    def __ge__(self, other: Operand) -> Scalar:
-        return self.compare("GE", other)
+    def _operate(self, name: str, /, *operands: Operand) -> Scalar:
+        # Lowering spends much of its time here, so this makes the node itself.
+        dtype = self.node.dtype
+        nodes = tuple([(x if isinstance(x, Scalar) else constant(x, dtype)).node for x in operands])
+        if name in COMPARISON_DIRECTIONS:
+            return Scalar(Node("compare", nodes, {"direction": COMPARISON_DIRECTIONS[name]}, TensorType(dtypes.pred)))
+        return Scalar(Node(primitive_for(name, dtype), nodes, {}, TensorType(dtype)))
 
     def equals(self, other: Operand) -> Scalar:
         return self.compare("EQ", other)
@@ -113,11 +71,12 @@ class Scalar:
 
 
 def scalar_op(op: str, dtype: DType, /, *operands: Scalar, **attributes: Any) -> Scalar:
+    """A primitive on scalars. Its type rule is not consulted, so the caller gives the result's dtype."""
     return Scalar(Node(op, tuple(operand.node for operand in operands), attributes, TensorType(dtype)))
 
 
 def constant(value: Any, dtype: DType) -> Scalar:
-    """An integer that does not fit wraps."""
+    """A scalar constant. An integer that does not fit the dtype wraps."""
     if isinstance(value, int) and dtype.kind in Kind.INTEGER:
         value = (value - dtype.range[0]) % 2**dtype.bits + dtype.range[0]
     return scalar_op("constant", dtype, value=np.array(value, dtype.numpy))
@@ -132,6 +91,7 @@ def instruction(name: str, *operands: Scalar, to: DType | None = None) -> Scalar
 
 
 def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
+    """`chosen if condition else otherwise`. At least one of the two is a `Scalar`."""
     model = chosen if isinstance(chosen, Scalar) else otherwise
     assert isinstance(model, Scalar)
     return scalar_op("select", model.dtype, condition, model.like(chosen), model.like(otherwise))

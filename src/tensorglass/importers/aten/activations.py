@@ -2,10 +2,10 @@
 
 import math
 
-from tensorglass.importers import folds
 from tensorglass.importers.aten.promotion import promoting, with_axis
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced, select
+from tensorglass.tracing.library import maths, reductions
+from tensorglass.tracing.tracer import Traced, select
 
 promoting("relu")(lambda x: x.maximum(0))
 promoting("silu")(lambda x: x * x.apply("logistic"))
@@ -16,9 +16,9 @@ promoting("leaky_relu")(lambda x, slope: select(x > 0, x, x * slope))
 @promoting("gelu")
 def _gelu(x: Traced, approximate: str) -> Traced:
     if approximate == "none":
-        return x.surface("gelu")
+        return maths.gelu(x)
     return x * 0.5 * (1 + ((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh"))
 
 
-op("_softmax")(lambda x, axis, _: folds.softmax(with_axis(x.widened()), [axis]))
-op("_log_softmax")(lambda x, axis, _: folds.softmax(with_axis(x.widened()), [axis], as_logarithm=True))
+op("_softmax")(lambda x, axis, _: reductions.softmax(with_axis(x.widened()), [axis]))
+op("_log_softmax")(lambda x, axis, _: reductions.log_softmax(with_axis(x.widened()), [axis]))

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from tensorglass.importers import elementary
 from tensorglass.importers.aten.promotion import Value, as_tensor, common_dtype, converted, for_arithmetic, promoting
 from tensorglass.importers.aten.registry import op
 from tensorglass.importers.context import Context
-from tensorglass.importers.traced import Traced, select, together
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.library import maths
+from tensorglass.tracing.tracer import Traced, broadcast_together, select
 
 _PRIMITIVES = {
     **{name: name for name in ("acos", "acosh", "asin", "asinh", "atan2", "atanh", "cosh", "sinh", "tan", "tanh")},
@@ -40,18 +40,19 @@ for _name, _primitive in _PRIMITIVES.items():
 promoting("sigmoid")(_applying("logistic"))
 promoting("prims::cbrt")(_applying("cbrt"))
 promoting("prims::div")(_applying("divide"))
-promoting("bitwise_left_shift", "__lshift__")(_applying("shift-left"))
+promoting("bitwise_left_shift", "__lshift__")(lambda a, b: a << b)
+promoting("bitwise_right_shift", "__rshift__")(lambda a, b: a >> b)
 promoting(*_both("reciprocal"))(lambda x: 1 / x)
 promoting(*_both("atan"))(lambda x: x.apply("atan2", 1))
 promoting(*_both("exp2"))(lambda x: x.like(2).apply("power", x))
 promoting(*_both("log2"))(lambda x: x.to(_precise(x)).apply("log") / math.log(2))
 promoting(*_both("log10"))(lambda x: x.to(_precise(x)).apply("log") / math.log(10))
-promoting(*_both("pow"))(elementary.power)
+promoting(*_both("pow"))(maths.power)
 promoting(*_both("fmax"))(lambda a, b: select(a.differs(a) | (b > a), b, a))
 promoting(*_both("fmin"))(lambda a, b: select(a.differs(a) | (b < a), b, a))
-promoting("floor", "prims::floor")(lambda x: x.surface("floor"))
-promoting("ceil", "prims::ceil")(lambda x: x.surface("ceil"))
-promoting("round.default", "prims::round")(lambda x: x.surface("round"))
+promoting("floor", "prims::floor")(partial(maths.round_with, "floor"))
+promoting("ceil", "prims::ceil")(partial(maths.round_with, "ceil"))
+promoting("round.default", "prims::round")(partial(maths.round_with, "round-nearest-even"))
 promoting("prims::fma")(lambda a, b, c: a * b + c)
 promoting("clamp_min")(Traced.maximum)
 promoting("clamp_max")(Traced.minimum)
@@ -67,19 +68,14 @@ op("polar")(lambda length, angle: (length * angle.apply("cosine")).apply("comple
 op("_to_copy", "prims::convert_element_type")(lambda x, *_, result: converted(x, result.dtype))
 
 
-@promoting("bitwise_right_shift", "__rshift__")
-def _shift_right(a: Traced, b: Traced) -> Traced:
-    return a.apply("shift-right-arithmetic" if a.dtype.kind is Kind.SIGNED else "shift-right-logical", b)
-
-
 @op("pow.Tensor_Scalar")
 def _power_by_number(x: Traced, exponent: Value, *, result: TensorType) -> Traced:
     """PyTorch refuses a negative power of integers if it is a number, though not if it is a tensor."""
-    base, power = (for_arithmetic(x.context, value, result.dtype) for value in (x, exponent))
+    base, power = (for_arithmetic(x.tracer, value, result.dtype) for value in (x, exponent))
     if result.dtype.kind in Kind.INTEGER:
-        is_natural = as_tensor(x.context, exponent, dtypes.s64) >= 0
-        base = x.context.require(base, is_natural, "an integer cannot be raised to a negative power")
-    return elementary.power(base, power)
+        is_natural = as_tensor(x.tracer, exponent, dtypes.s64) >= 0
+        base = x.tracer.require(base, is_natural, "an integer cannot be raised to a negative power")
+    return maths.power(base, power)
 
 
 def _precise(x: Traced) -> dtypes.DType:
@@ -93,7 +89,7 @@ def _is_infinite(x: Traced) -> Traced:
 
 
 def times(x: Traced, factor: Value) -> Traced:
-    factor = as_tensor(x.context, factor, x.dtype)
+    factor = as_tensor(x.tracer, factor, x.dtype)
     known = factor.known()
     return x if known is not None and known == 1 else x * factor
 
@@ -121,18 +117,18 @@ def _sign_bit(x: Traced) -> Traced:
 
 
 def _divisor(b: Traced) -> Traced:
-    return b if b.dtype.kind in Kind.INEXACT else b.context.require(b, b.differs(0), "an integer is divided by zero")
+    return b if b.dtype.kind in Kind.INEXACT else b.tracer.require(b, b.differs(0), "an integer is divided by zero")
 
 
 promoting(*_both("fmod"))(lambda a, b: a.apply("remainder", _divisor(b)))
-promoting(*_both("remainder"))(lambda a, b: elementary.remainder(a, _divisor(b)))
+promoting(*_both("remainder"))(lambda a, b: maths.remainder(a, _divisor(b)))
 
 
 @promoting("div", "true_divide")
 def _divide(a: Traced, b: Traced, rounding_mode: str | None = None) -> Traced:
-    a, b = together(a, _divisor(b))
+    a, b = broadcast_together(a, _divisor(b))
     if rounding_mode == "floor":
-        return a.surface("floor_divide", b)
+        return maths.floor_divide(a, b)
     return _truncate(a / b) if rounding_mode else a / b
 
 
@@ -152,7 +148,7 @@ def _clamp(x: Traced, low: Traced | None, high: Traced | None) -> Traced:
 
 @op("where.self", "prims::where")
 def _where(condition: Traced, chosen: Value, otherwise: Value, *, result: TensorType) -> Traced:
-    choices = (as_tensor(condition.context, x, result.dtype) for x in (chosen, otherwise))
+    choices = (as_tensor(condition.tracer, x, result.dtype) for x in (chosen, otherwise))
     return select(converted(condition, dtypes.pred), *choices)
 
 

@@ -3,10 +3,11 @@
 import math
 
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced, select
-from tensorglass.importers.windows import in_groups
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library.movement import repeat_each
+from tensorglass.tracing.library.windows import in_groups
+from tensorglass.tracing.tracer import Traced, select
 
 
 def _dot(a: Traced, a_axis: int, b: Traced, b_axis: int) -> Traced:
@@ -17,9 +18,9 @@ def _dot(a: Traced, a_axis: int, b: Traced, b_axis: int) -> Traced:
 def _for_each_head(x: Traced, query: Traced) -> Traced:
     """Several heads of the query may share one of the keys and values."""
     (batch, heads), (_, own, *rest) = query.shape[:2], x.shape
-    if x.context.assume.equal(heads, own, guess=True):
+    if x.tracer.assume.equal(heads, own, guess=True):
         return x.widened().stretch([batch, heads, *rest])
-    return x.widened().unsqueeze(2).stretch([batch, own, heads // own, *rest]).reshape([batch, heads, *rest])
+    return repeat_each(x.widened().stretch([batch, own, *rest]), 1, heads // own).reshape([batch, heads, *rest])
 
 
 def _factor(query: Traced, scale: float | None) -> Traced:
@@ -31,7 +32,7 @@ def _scores(query: Traced, key: Traced, factor: Traced, mask: Traced | None, is_
         raise Error("dropout inside attention is not supported")
     scores = _dot(query, 3, key, 3) * factor
     if is_causal:
-        rows, columns = (scores.context.iota(scores.shape[2:], axis, dtypes.s32) for axis in (0, 1))
+        rows, columns = (scores.tracer.iota(scores.shape[2:], axis, dtypes.s32) for axis in (0, 1))
         scores = select(columns <= rows, scores, -math.inf)
     return scores if mask is None else scores + mask.to(scores.dtype)
 
@@ -72,7 +73,7 @@ def _attention_backward(
     attn_mask: Traced | None,
     scale: float | None,
 ) -> list[Traced]:
-    gradient, query, shared = gradient.widened(), query.widened(), query.context.assume.exact(key.shape[1])
+    gradient, query, shared = gradient.widened(), query.widened(), query.tracer.assume.exact(key.shape[1])
     key, value, factor = _for_each_head(key, query), _for_each_head(value, query), _factor(query, scale)
     weights = (_scores(query, key, factor, attn_mask, is_causal, dropout) - logarithms.unsqueeze(3)).apply(
         "exponential"

@@ -6,12 +6,12 @@ from typing import Any
 from tensorglass.importers.aten.promotion import Value, as_tensor, check_fits, converted, for_arithmetic
 from tensorglass.importers.aten.registry import op
 from tensorglass.importers.context import Context
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Polynomial, Shape, Size
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.tracer import Traced, Tracer, select
 
 
 @op("full", "prims::full")
@@ -21,15 +21,15 @@ def _full(shape: Shape, value: Value, *, context: Context, result: TensorType) -
     return _filled(context, shape, value, result.dtype)
 
 
-def _filled(context: Context, shape: Shape, value: Value, dtype: DType) -> Traced:
+def _filled(tracer: Tracer, shape: Shape, value: Value, dtype: DType) -> Traced:
     if not (dtype.is_narrow_float and sizes.product(shape) == 1):  # PyTorch lets a lone element round to infinity
         check_fits(value, dtype)
-    return as_tensor(context, value, dtype).stretch(shape)
+    return as_tensor(tracer, value, dtype).stretch(shape)
 
 
 @op("full_like", "fill", "copy", "prims::fill")
 def _full_like(x: Traced, value: Value, *, result: TensorType) -> Traced:
-    return _filled(x.context, x.shape, value, result.dtype)
+    return _filled(x.tracer, x.shape, value, result.dtype)
 
 
 @op("empty", "empty_strided", "empty_permuted", "prims::empty_strided", "prims::empty_permuted", "_efficientzerotensor")
@@ -38,7 +38,7 @@ def _empty(shape: Shape, *_: Any, context: Context, result: TensorType) -> Trace
 
 
 op("scalar_tensor", "prims::scalar_tensor")(lambda value, context, result: as_tensor(context, value, result.dtype))
-op("sym_size.int")(lambda x, axis: x.context.number(x.shape[axis]))
+op("sym_size.int")(lambda x, axis: x.tracer.number(x.shape[axis]))
 
 
 @op("arange.start_step")

@@ -1,12 +1,12 @@
 """Looking rows up in a table, alone or in bags that are folded together."""
 
-from tensorglass.importers import indexing
 from tensorglass.importers.aten.registry import op
 from tensorglass.importers.aten.selection import group_numbers
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TupleType, tensors_in
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.tracer import Traced, select
 
 _MEAN, _MAXIMUM = 1, 2
 
@@ -15,12 +15,12 @@ op("embedding")(lambda table, indices, *_: indexing.take(table, indices, 0, from
 
 def _bags(indices: Traced, offsets: Traced, count: Size, padding: int) -> tuple[Traced, Traced]:
     """The bag of each index, and a column of the bags' sizes. Padding is in one beyond the last."""
-    starts = indexing.positions(offsets, indices.size + 1, from_end=False)
-    context, count_of_starts = starts.context, starts.shape[0]
+    starts = indexing.checked_indices(offsets, indices.size + 1, from_end=False)
+    tracer, count_of_starts = starts.tracer, starts.shape[0]
     previous = starts.pad([(1, 0)]).slice(0, 0, count_of_starts)
-    is_first = context.iota([count_of_starts]).equals(0)
+    is_first = tracer.iota([count_of_starts]).equals(0)
     in_order = select(is_first, starts.equals(0), previous <= starts)
-    starts = context.require(starts, in_order, "the offsets of embedding_bag must start at 0 and never decrease")
+    starts = tracer.require(starts, in_order, "the offsets of embedding_bag must start at 0 and never decrease")
     bags = select(indices.equals(padding), count, group_numbers(starts, indices.size) - 1)
     return bags, indexing.scatter(bags.like(0).stretch([count, 1]), [0], [bags], bags.like(1), "add")
 
@@ -50,10 +50,10 @@ def _embedding_bag(
     rows = indexing.take(table, indices, 0, from_end=False).widened()
     rows = rows if weights is None else rows * weights.widened().unsqueeze(1)
     total = _folded(rows, bags, count, "maximum" if mode == _MAXIMUM else "add")
-    others = [table.context.full(type.shape, 0, type.dtype) for type in list(tensors_in(result))[1:]]
+    others = [table.tracer.full(type.shape, 0, type.dtype) for type in list(tensors_in(result))[1:]]
     if mode == _MAXIMUM:
         wins = rows.equals(indexing.gather(total, [0], [bags]))
-        first = _folded(select(wins, table.context.iota(rows.shape), indices.size), bags, count, "minimum")
+        first = _folded(select(wins, table.tracer.iota(rows.shape), indices.size), bags, count, "minimum")
         others[2] = indexing.gather(indices.pad([(0, 1)]), [0], [first])
     return [select(members > 0, total / members.to(total.dtype) if mode == _MEAN else total, 0), *others]
 

@@ -3,24 +3,25 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from tensorglass.importers import indexing
 from tensorglass.importers.aten.promotion import Value, as_tensor, converted, with_axis
 from tensorglass.importers.aten.registry import op
 from tensorglass.importers.aten.storage import inverse
-from tensorglass.importers.context import Context
-from tensorglass.importers.traced import Traced, concatenate, select, stack
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Shape, Size
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.context import other_axes
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.tracer import Traced, Tracer, concatenate, select, stack
 
 op("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy", "prims::clone", "prims::view_of")(lambda x: x)
 op("permute", "prims::transpose")(lambda x, axes: x.transpose(x.axes(axes)))
 op("unsqueeze")(Traced.unsqueeze)
-op("flip", "prims::rev")(lambda x, axes: with_axis(x).surface("flip", axis=tuple(axes)))
+op("flip", "prims::rev")(lambda x, axes: with_axis(x).flip(*axes))
 op("select.int")(indexing.at)
-op("slice.Tensor")(lambda x, axis, start, end, step: indexing.ranged(x, axis, start, end, x.context.assume.exact(step)))
+op("slice.Tensor")(
+    lambda x, axis, start, end, step: indexing.slice_range(x, axis, start, end, x.tracer.assume.exact(step))
+)
 op("view_as_real")(lambda x: stack([x.apply("real"), x.apply("imag")], -1))
 op("view_as_complex")(lambda x: indexing.at(x, -1, 0).apply("complex", indexing.at(x, -1, 1)))
 
@@ -58,7 +59,7 @@ def _squeeze(x: Traced, axes: Sequence[int] | int | None = None, *, result: Tens
     chosen = with_axis(x).axes([axes] if isinstance(axes, int) else axes)
     ones = [axis for axis in range(x.rank) if axis in chosen and x.shape[axis] == 1]
     if x.rank - len(ones) > result.rank:
-        ones = [axis for axis in chosen if x.context.assume.equal(x.shape[axis], 1, guess=True)]
+        ones = [axis for axis in chosen if x.tracer.assume.equal(x.shape[axis], 1, guess=True)]
     return x.squeeze(*ones)
 
 
@@ -75,7 +76,7 @@ def _collapse(x: Traced, first: int, last: int) -> Traced:
 @op("split_with_sizes")
 def _split(x: Traced, lengths: Shape, axis: int) -> list[Traced]:
     ends = list(accumulate([0, *lengths]))
-    if not x.context.assume.equal(ends[-1], x.shape[axis], guess=True):
+    if not x.tracer.assume.equal(ends[-1], x.shape[axis], guess=True):
         raise Error(f"the parts {list(lengths)} do not add up to {x.shape[axis]}")
     return [x.slice(x.axis(axis), start, end) for start, end in pairwise(ends)]
 
@@ -97,36 +98,36 @@ def _repeat(x: Traced, counts: Shape) -> Traced:
 @op("constant_pad_nd")
 def _pad(x: Traced, amounts: Shape, value: Value) -> Traced:
     widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    return x.pad([*[(0, 0)] * (x.rank - len(widths)), *widths], as_tensor(x.context, value, x.dtype))
+    return x.pad([*[(0, 0)] * (x.rank - len(widths)), *widths], as_tensor(x.tracer, value, x.dtype))
 
 
 @op("slice_scatter")
 def _slice_scatter(x: Traced, part: Traced, axis: int, start: Size | None, end: Size | None, step: Size) -> Traced:
-    assume, extent = x.context.assume, x.shape[axis := x.axis(axis)]
+    assume, extent = x.tracer.assume, x.shape[axis := x.axis(axis)]
     step, count = assume.exact(step), part.shape[axis]
     if assume.equal(count, 0):
         return x
-    first = indexing.ranged(x, axis, None, start or 0).shape[axis]
+    first = indexing.slice_range(x, axis, None, start or 0).shape[axis]
     placed = (first, extent - first - (count - 1) * step - 1, step - 1)
     padding = tuple(placed if other == axis else (0, 0, 0) for other in range(x.rank))
 
     def spread(values: Traced) -> Traced:
         return values.primitive("pad", values.like(0), padding=padding)
 
-    return select(spread(x.context.full(part.shape, True, dtypes.pred)), spread(converted(part, x.dtype)), x)
+    return select(spread(x.tracer.full(part.shape, True, dtypes.pred)), spread(converted(part, x.dtype)), x)
 
 
 @op("select_scatter")
 def _select_scatter(x: Traced, part: Traced, axis: int, index: Size) -> Traced:
-    places = x.context.iota(x.shape, axis := x.axis(axis))
-    position = indexing.positions(x.context.number(index), x.shape[axis])
+    places = x.tracer.iota(x.shape, axis := x.axis(axis))
+    position = indexing.checked_indices(x.tracer.number(index), x.shape[axis])
     return select(places.equals(position), converted(part, x.dtype).unsqueeze(axis), x)
 
 
 def _diagonal_indices(x: Traced, offset: int, axes: Sequence[int]) -> list[Traced]:
-    assume, starts = x.context.assume, (max(-offset, 0), max(offset, 0))
+    assume, starts = x.tracer.assume, (max(-offset, 0), max(offset, 0))
     length = assume.minimum(*(x.shape[axis] - start for axis, start in zip(axes, starts, strict=True)))
-    return [x.context.iota([assume.maximum(length, 0)]) + start for start in starts]
+    return [x.tracer.iota([assume.maximum(length, 0)]) + start for start in starts]
 
 
 @op("diagonal")
@@ -144,21 +145,21 @@ def _unfold(x: Traced, axis: int, length: int, step: int) -> Traced:
     if not x.rank:
         return x.stretch([length])
     shape = (x.shape[axis := x.axis(axis)] - length) // step + 1, length
-    return indexing.gather(x, [axis], [_strided(x.context, shape, (step, 1), 0)], axis).move(axis + 1, -1)
+    return indexing.gather(x, [axis], [_strided(x.tracer, shape, (step, 1), 0)], axis).move(axis + 1, -1)
 
 
-def _strided(context: Context, shape: Shape, strides: Shape, offset: Size) -> Traced:
-    steps = (context.iota(shape, axis) * stride for axis, stride in enumerate(strides))
-    return sum(steps, context.full(shape, offset, dtypes.s64))
+def _strided(tracer: Tracer, shape: Shape, strides: Shape, offset: Size) -> Traced:
+    steps = (tracer.iota(shape, axis) * stride for axis, stride in enumerate(strides))
+    return sum(steps, tracer.full(shape, offset, dtypes.s64))
 
 
 def _in_storage(x: Traced, shape: Shape, strides: Shape, offset: Size | None) -> Traced:
-    context = x.context
+    tracer = x.tracer
     last = sizes.total([offset or 0, *((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))])
-    is_inside = indexing.fits(context, 0, offset or 0) and indexing.fits(context, last + 1, x.size)
-    if not (is_inside or context.assume.equal(sizes.product(shape), 0)):
+    is_inside = tracer.assume.fits(0, offset or 0) and tracer.assume.fits(last + 1, x.size)
+    if not (is_inside or tracer.assume.equal(sizes.product(shape), 0)):
         raise Error("it reaches memory outside the tensor")
-    return _strided(context, shape, strides, offset or 0)
+    return _strided(tracer, shape, strides, offset or 0)
 
 
 @op("as_strided", "prims::as_strided")

@@ -2,25 +2,28 @@
 
 from typing import Any
 
-from tensorglass.importers import normalisation
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.sizes import Shape, Size
 from tensorglass.primitives.context import other_axes
+from tensorglass.tracing.library import normalisation
+from tensorglass.tracing.tracer import Traced
 
 Affine = Traced | None
 
 
 @op("native_layer_norm")
 def _layer_norm(x: Traced, shape: Shape, scale: Affine, bias: Affine, epsilon: float) -> tuple[Traced, ...]:
-    return normalisation.layer_norm(x, range(x.rank - len(shape), x.rank), scale, bias, epsilon)
+    axes = range(x.rank - len(shape), x.rank)
+    return normalisation.layer_norm(x, axes, scale, bias, epsilon), *normalisation.statistics(x, axes, epsilon)
 
 
 @op("native_group_norm")
 def _group_norm(
     x: Traced, scale: Affine, bias: Affine, batch: Size, channels: Size, area: Size, groups: int, epsilon: float
 ) -> list[Traced]:
-    result, *statistics = normalisation.group_norm(x, groups, scale, bias, epsilon)
+    result = normalisation.group_norm(x, groups, scale, bias, epsilon)
+    grouped = normalisation.group_channels(x, groups)
+    statistics = normalisation.statistics(grouped, range(2, grouped.rank), epsilon)
     return [result, *(values.reshape([x.shape[0], groups]) for values in statistics)]
 
 
@@ -28,7 +31,7 @@ def _group_norm(
 def _with_running_statistics(
     x: Traced, scale: Affine, bias: Affine, mean: Traced, variance: Traced, momentum: float, epsilon: float
 ) -> list[Traced]:
-    nothing = x.context.full([0], 0, x.dtype)
+    nothing = x.tracer.full([0], 0, x.dtype)
     return [normalisation.batch_norm(x, mean, variance, scale, bias, epsilon), nothing, nothing]
 
 
@@ -52,12 +55,12 @@ def _batch_norm(
     count = variance.like(x.size // x.shape[1])
     pairs = zip(running, (mean, variance * (count / (count - 1))), strict=True)
     updated = (old.to(new.dtype) * (1 - momentum) + new * momentum for old, new in pairs)
-    return [result, mean, (variance + epsilon).apply("rsqrt"), *updated]
+    return [result, mean, normalisation.inverse_deviation(variance, epsilon), *updated]
 
 
 @op("_native_batch_norm_legit.no_stats")
 def _without_running_statistics(x: Traced, scale: Affine, bias: Affine, *settings: Any) -> list[Traced]:
-    unused = x.context.full(x.shape[1:2], 0, x.dtype)
+    unused = x.tracer.full(x.shape[1:2], 0, x.dtype)
     return _batch_norm(x, scale, bias, unused, unused, *settings)[:3]
 
 

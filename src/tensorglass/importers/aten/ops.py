@@ -20,11 +20,11 @@ from tensorglass.importers.aten.registry import DECOMPOSITIONS, DEFINITIONS, Def
 from tensorglass.importers.aten.storage import ORDER
 from tensorglass.importers.context import Context
 from tensorglass.importers.dialects import Expansion
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, TensorType, Type
+from tensorglass.tracing.tracer import Traced
 
 for _family in pkgutil.iter_modules(aten.__path__):
     import_module(f"{aten.__name__}.{_family.name}")

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensorglass.importers import folds, indexing, windows
 from tensorglass.importers.aten.convolution import covering, window_of
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.context import Context
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Shape, Size
+from tensorglass.tracing.library import indexing, reductions, windows
+from tensorglass.tracing.tracer import Traced, Tracer, select
 
 Pool = Callable[..., Any]
 
@@ -38,7 +37,7 @@ def _flat(x: Traced) -> Traced:
 
 def _places(x: Traced) -> Traced:
     """The position of each element in its own image."""
-    return x.context.iota([sizes.product(x.shape[2:])]).reshape(x.shape[2:])
+    return x.tracer.iota([sizes.product(x.shape[2:])]).reshape(x.shape[2:])
 
 
 @_pooling("max_pool{}d_with_indices")
@@ -52,7 +51,7 @@ def _max_pool(x: Traced, shape: Shape, strides: Shape, pads: Shape, dilations: S
 @_pooling("max_pool{}d_with_indices_backward", "adaptive_max_pool{}d_backward")
 def _max_pool_backward(gradient: Traced, x: Traced, *others: Any) -> Traced:
     updates = _flat(gradient).widened()
-    zeros = x.context.full(_flat(x).shape, 0, updates.dtype)
+    zeros = x.tracer.full(_flat(x).shape, 0, updates.dtype)
     return indexing.put_along(zeros, _flat(others[-1]), updates, 2, "add").reshape(x.shape)
 
 
@@ -70,7 +69,7 @@ def _average_pool(
 def _average_pool_backward(
     gradient: Traced, x: Traced, shape: Shape, strides: Shape, pads: Shape, rounds_up: bool, *counting: Any
 ) -> Traced:
-    ones = x.context.full([1, 1, *x.shape[2:]], 1, gradient.widened().dtype)
+    ones = x.tracer.full([1, 1, *x.shape[2:]], 1, gradient.widened().dtype)
     means, counts = (_average_pool(ones, shape, strides, pads, rounds_up, *how) for how in (counting, (False, 1)))
     window = covering(window_of(x, shape, strides or shape, pads, (1,)), gradient.shape[2:], x.shape[2:])
     each = zip(window.pads, window.spans, window.strides, strict=True)
@@ -79,17 +78,17 @@ def _average_pool_backward(
     return windows.pool(spread, "add", window_of(x, shape, (1,), (0,), (1,)))
 
 
-def _bounds(context: Context, extent: Size, count: Size) -> tuple[Traced, Traced]:
+def _bounds(tracer: Tracer, extent: Size, count: Size) -> tuple[Traced, Traced]:
     """Where each adaptive window starts and ends, as columns."""
-    numbers = context.iota([count, 1])
+    numbers = tracer.iota([count, 1])
     return numbers * extent / count, ((numbers + 1) * extent + (count - 1)) / count
 
 
 def _adaptive_parts(x: Traced, axis: int, count: Size) -> tuple[Traced, Traced]:
     """The axis becomes two: the window, and a position in it. The mask says which of those the window has."""
     extent = x.shape[axis]
-    starts, ends = _bounds(x.context, extent, count)
-    places = starts + x.context.iota([extent // count + 2])
+    starts, ends = _bounds(x.tracer, extent, count)
+    places = starts + x.tracer.iota([extent // count + 2])
     is_inside = (places < ends).reshape([*places.shape, *[1] * (x.rank - axis - 1)])
     return indexing.gather(x, [axis], [places.minimum(ends - 1)], axis), is_inside
 
@@ -111,8 +110,8 @@ def _adaptive_average_pool(x: Traced, shape: Shape) -> Traced:
 def _adaptive_average_pool_backward(gradient: Traced, x: Traced) -> Traced:
     gradient = gradient.widened()
     for axis in range(2, x.rank):
-        starts, ends = _bounds(x.context, x.shape[axis], gradient.shape[axis])
-        places, shares = x.context.iota([x.shape[axis]]), gradient.move(axis, -1).unsqueeze(-1)
+        starts, ends = _bounds(x.tracer, x.shape[axis], gradient.shape[axis])
+        places, shares = x.tracer.iota([x.shape[axis]]), gradient.move(axis, -1).unsqueeze(-1)
         spread = select((starts <= places) & (places < ends), shares / (ends - starts).to(shares.dtype), 0)
         gradient = spread.sum([-2]).move(-1, axis)
     return gradient
@@ -124,6 +123,6 @@ def _adaptive_max_pool(x: Traced, shape: Shape) -> list[Traced]:
     places = _places(x).stretch(x.shape)
     for axis, count in reversed(list(enumerate(shape, 2))):
         x, places = (_adaptive_parts(values, axis, count)[0] for values in (x, places))
-        best = folds.position_of("maximum", x, axis + 1, keep=True)
+        best = reductions.checked_arg_extreme("maximum", x, axis + 1, keep=True)
         x, places = (indexing.take_along(values, best, axis + 1).squeeze(axis + 1) for values in (x, places))
     return [x, places]

@@ -4,16 +4,16 @@ import math
 from string import ascii_lowercase
 from typing import Any
 
-from tensorglass.importers import algebra, elementary, indexing
 from tensorglass.importers.aten.arithmetic import times
 from tensorglass.importers.aten.promotion import Value
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced, select
+from tensorglass.tracing.library import indexing, linalg, maths
+from tensorglass.tracing.tracer import Traced, select
 
 
 @op("mm.default", "bmm.default", "mv", "dot")
 def _product(a: Traced, b: Traced) -> Traced:
-    return algebra.matmul(a.widened(), b.widened())
+    return linalg.matmul(a.widened(), b.widened())
 
 
 @op("addmm.default", "baddbmm.default", "addmv")
@@ -48,18 +48,18 @@ def _distances(a: Traced, b: Traced, power: float, mode: int | None = None) -> T
         return gaps.reduce("maximum", [-1]).maximum(0)
     if power == 0:
         return gaps.differs(0).to(gaps.dtype).sum([-1])
-    return elementary.power(elementary.power(gaps, float(power)).sum([-1]), 1 / power)
+    return maths.power(maths.power(gaps, float(power)).sum([-1]), 1 / power)
 
 
 @op("_pdist_forward")
 def _distances_of_pairs(x: Traced, power: float) -> Traced:
     """Those above the diagonal, row by row."""
-    context, count = x.context, x.shape[0]
-    rows, columns = (context.iota([count, count], axis) for axis in (0, 1))
+    tracer, count = x.tracer, x.shape[0]
+    rows, columns = (tracer.iota([count, count], axis) for axis in (0, 1))
     pairs = count * (count - 1) // 2
     places = select(rows < columns, rows * count - rows * (rows + 1) / 2 + columns - rows - 1, pairs)
     distances = _distances(x, x, power)
-    return indexing.scatter(context.full([pairs], 0, distances.dtype), [0], [places], distances)
+    return indexing.scatter(tracer.full([pairs], 0, distances.dtype), [0], [places], distances)
 
 
 @op("_trilinear")
@@ -68,4 +68,4 @@ def _trilinear(a: Traced, b: Traced, c: Traced, *axes: Any) -> Traced:
     *lacking, summed, _ = axes
     letters = ascii_lowercase[: a.rank + len(lacking[0])]
     *terms, output = ("".join(x for axis, x in enumerate(letters) if axis not in left) for left in (*lacking, summed))
-    return algebra.einsum(f"{','.join(terms)}->{output}", [a, b, c])
+    return linalg.einsum(f"{','.join(terms)}->{output}", [a, b, c])

@@ -9,12 +9,12 @@ import torch
 from tensorglass.importers.aten.registry import op
 from tensorglass.importers.aten.tensors import TORCH_DTYPES, dtype_of
 from tensorglass.importers.context import Context
-from tensorglass.importers.traced import Traced
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Polynomial
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.tracer import Traced, Tracer
 
 Value: TypeAlias = Traced | Polynomial | float | Array
 """A tensor or a number. An array holds a complex number."""
@@ -30,12 +30,12 @@ def converted(x: Traced, dtype: DType) -> Traced:
     return (x.to(dtypes.s64) if is_short else x).to(dtype)
 
 
-def as_tensor(context: Context, value: Value, dtype: DType) -> Traced:
+def as_tensor(tracer: Tracer, value: Value, dtype: DType) -> Traced:
     if isinstance(value, Traced):
         return converted(value, dtype)
     if isinstance(value, Polynomial):
-        return converted(context.number(value), dtype)
-    return context.constant(value, dtype) if dtype.kind in Kind.INEXACT else converted(context.constant(value), dtype)
+        return converted(tracer.number(value), dtype)
+    return tracer.constant(value, dtype) if dtype.kind in Kind.INEXACT else converted(tracer.constant(value), dtype)
 
 
 def check_fits(value: Any, dtype: DType) -> None:
@@ -51,11 +51,11 @@ def check_fits(value: Any, dtype: DType) -> None:
         raise Error(f"the value {value} cannot be converted to {dtype} without overflow")
 
 
-def for_arithmetic(context: Context, value: Value, dtype: DType) -> Traced:
+def for_arithmetic(tracer: Tracer, value: Value, dtype: DType) -> Traced:
     """Narrow floats become f32, and a scalar is not rounded on the way."""
     if isinstance(value, Traced) and value.rank:
         return converted(value, dtype).widened()
-    return as_tensor(context, value, dtypes.f32 if dtype.is_narrow_float else dtype)
+    return as_tensor(tracer, value, dtypes.f32 if dtype.is_narrow_float else dtype)
 
 
 def common_dtype(a: Value, b: Value) -> DType:

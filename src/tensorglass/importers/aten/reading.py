@@ -30,8 +30,8 @@ from tensorglass.ir.nodes import Function, Node, parameter
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import TupleType, Type
 from tensorglass.tracing import graph
-from tensorglass.tracing.surface import convert
 from tensorglass.tracing.templates import adopt_enclosed
+from tensorglass.tracing.tracer import traced
 
 ONLY_PLACE = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad")
 """Arguments that change no value."""
@@ -108,7 +108,7 @@ class Reader:
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.name in _ASSERTIONS:
             condition, complaint = (*node.args, "an assertion does not hold")[:2]
             if not (isinstance(condition, fx.Node) and self.scalars.is_of_layout(condition.meta.get("val"))):
-                self.checks.append((graph.reshape(convert(self.operand(condition), dtypes.pred), ()), complaint, place))
+                self.checks.append((traced(self.operand(condition)).to(dtypes.pred).reshape(()).node, complaint, place))
             return
         made = self._call(node)
         attributes = {**made.attributes, **metadata(path, *place[:2] if place.line else ())}

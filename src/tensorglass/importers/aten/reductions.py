@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tensorglass.importers import folds, indexing, normalisation, ordering
 from tensorglass.importers.aten.promotion import Value, as_tensor, chosen_axes, converted, with_axis
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.library import indexing, ordering, reductions
+from tensorglass.tracing.tracer import Traced, select
 
 Axes = Sequence[int] | int | None
 
@@ -49,7 +49,7 @@ def _variance(
         real, imaginary = (_variance(x.apply(part), axes, correction, keepdim=keepdim) for part in ("real", "imag"))
         return real + imaginary
     axes = chosen_axes(x, axes)
-    variance = normalisation.moments(x, axes)[1]
+    variance = reductions.moments(x, axes)[1]
     count = variance.like(sizes.product(x.shape[axis] for axis in axes))
     variance *= count / (count - (1 if correction is None else correction)).maximum(0)
     return variance if keepdim else variance.squeeze(*axes)
@@ -57,8 +57,8 @@ def _variance(
 
 def _position(primitive: str, x: Traced, axis: int | None, keep: bool) -> Traced:
     if axis is None:
-        return folds.position_of(primitive, x.reshape([x.size]), 0).reshape([1] * x.rank if keep else [])
-    return folds.position_of(primitive, with_axis(x), axis, keep)
+        return reductions.checked_arg_extreme(primitive, x.reshape([x.size]), 0).reshape([1] * x.rank if keep else [])
+    return reductions.checked_arg_extreme(primitive, with_axis(x), axis, keep)
 
 
 def _best(primitive: str, x: Traced, axis: int, keep: bool) -> tuple[Traced, Traced]:
@@ -71,13 +71,13 @@ def _for_running(x: Traced) -> Traced:
 
 
 def _cumulative(primitive: str, x: Traced, axis: int, *, result: TensorType) -> Traced:
-    return folds.cumulative(primitive, _for_running(converted(x, result.dtype)), axis)
+    return reductions.cumulative(primitive, _for_running(converted(x, result.dtype)), axis)
 
 
 def _running_best(primitive: str, x: Traced, axis: int) -> tuple[Traced, Traced]:
-    best = folds.cumulative(primitive, x := with_axis(x), axis)
-    places = select(x.equals(best) | x.differs(x), x.context.iota(x.shape, x.axis(axis)), 0)
-    return best, folds.cumulative("maximum", places, axis)
+    best = reductions.cumulative(primitive, x := with_axis(x), axis)
+    places = select(x.equals(best) | x.differs(x), x.tracer.iota(x.shape, x.axis(axis)), 0)
+    return best, reductions.cumulative("maximum", places, axis)
 
 
 for _name, _primitive in {"max": "maximum", "min": "minimum"}.items():
@@ -86,9 +86,9 @@ for _name, _primitive in {"max": "maximum", "min": "minimum"}.items():
     op(f"cum{_name}")(partial(_running_best, _primitive))
 op("cumsum")(partial(_cumulative, "add"))
 op("cumprod")(partial(_cumulative, "multiply"))
-op("logcumsumexp")(lambda x, axis: folds.cumulative_log_sum_exp(_for_running(x), axis))
+op("logcumsumexp")(lambda x, axis: reductions.cumulative_log_sum_exp(_for_running(x), axis))
 op("sort")(lambda x, dim, descending, stable=None: ordering.sort(with_axis(x), dim, descending))
-op("topk")(lambda x, count, axis, largest, _: ordering.top(with_axis(x), count, axis, largest))
+op("topk")(lambda x, count, axis, largest, _: ordering.top_k(with_axis(x), count, axis, largest))
 
 
 @op("kthvalue")
@@ -119,11 +119,11 @@ op("nanmedian")(partial(_median, skips_nan=True))
 def _unique(x: Traced, is_sorted: bool, has_places: bool, has_counts: bool) -> list[Traced]:
     """The values, the place of each element among them, and how often each occurs."""
     values, origins = ordering.sort(x.reshape([x.size]), 0)
-    is_new = values.differs(values.pad([(1, -1)])) | x.context.iota([x.size]).equals(0)
-    starts, numbers = ordering.true_positions(is_new), folds.cumulative("add", is_new.to(dtypes.s64), 0) - 1
+    is_new = values.differs(values.pad([(1, -1)])) | x.tracer.iota([x.size]).equals(0)
+    starts, numbers = ordering.true_positions(is_new), reductions.cumulative("add", is_new.to(dtypes.s64), 0) - 1
     counts = starts.pad([(-1, 1)], x.size) - starts
     places = indexing.scatter(numbers, [0], [origins], numbers).reshape(x.shape)
-    nothing = x.context.vector([])
+    nothing = x.tracer.vector([])
     return [
         indexing.gather(values, [0], [starts]),
         places if has_places else nothing,
@@ -135,11 +135,11 @@ def _unique(x: Traced, is_sorted: bool, has_places: bool, has_counts: bool) -> l
 def _histogram(x: Traced, bins: int, *limits: Value) -> Traced:
     """Equal limits stand for those of the data."""
     x = x.reshape([x.size]).widened()
-    low, high = (as_tensor(x.context, limit, x.dtype) for limit in limits)
-    low = x.context.require(low, low <= high, "the max of histc is less than its min")
+    low, high = (as_tensor(x.tracer, limit, x.dtype) for limit in limits)
+    low = x.tracer.require(low, low <= high, "the max of histc is less than its min")
     low, high = select(low < high, low, x.reduce("minimum")), select(low < high, high, x.reduce("maximum"))
     is_finite = (high - high).equals(0) & (low - low).equals(0)
-    low = x.context.require(low, is_finite | x.context.number(x.size).equals(0), "the range of histc is not finite")
+    low = x.tracer.require(low, is_finite | x.tracer.number(x.size).equals(0), "the range of histc is not finite")
     low, high = select(low < high, low, low - 1), select(low < high, high, high + 1)
     places = ((x - low) * bins / (high - low)).to(dtypes.s64).minimum(bins - 1)
     places = select((low <= x) & (x <= high), places, bins)

@@ -1,16 +1,16 @@
 """Padding that repeats the tensor, and reading between its elements. PyTorch decomposes the rest."""
 
-from tensorglass.importers import indexing, padding, sampling
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.sizes import Shape
+from tensorglass.tracing.library import indexing, padding, sampling
+from tensorglass.tracing.tracer import Traced
 
 
 @op(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
 def _replication_backward(gradient: Traced, x: Traced, amounts: Shape) -> Traced:
     gradient = gradient.widened()
     for axis, before in zip(reversed(range(x.rank)), amounts[::2], strict=False):
-        sources = padding.brought_inside(x.context.iota([gradient.shape[axis]]) - before, x.shape[axis], "edge")
+        sources = padding.source_indices(x.tracer.iota([gradient.shape[axis]]) - before, x.shape[axis], "edge")
         zeros = gradient.like(0).stretch([*gradient.shape[:axis], *x.shape[axis:]])
         gradient = indexing.scatter(zeros, [axis], [sources], gradient.move(axis, 0), "add")
     return gradient

@@ -13,7 +13,7 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom, Size
 from tensorglass.ir.types import TensorType
 from tensorglass.tracing import graph, surface
-from tensorglass.tracing.reductions import size_as_number
+from tensorglass.tracing.tracer import traced
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_PAIRS = {
@@ -71,7 +71,7 @@ class Scalars:
 
     def node(self, expression: Any) -> Node:
         if (size := self.size(expression)) is not None:
-            return size_as_number(size)
+            return graph.size(size)
         if expression not in self._nodes:
             self._nodes[expression] = self._computed(expression)
         return self._nodes[expression]
@@ -87,13 +87,11 @@ class Scalars:
             raise Error(f"cannot compute the number {expression}")
         operands = [self.node(argument) for argument in expression.args]
         if "TrueDiv" in name or name == "ToFloat" or any(x.dtype.is_float for x in operands):
-            operands = [surface.convert(x, dtypes.f64) for x in operands]
+            operands = [traced(x).to(dtypes.f64).node for x in operands]
         if name in _ON_PAIRS:
             result = reduce(partial(_applied, _ON_PAIRS[name]), operands)
         else:
             result = _applied(_ON_ONE[name], *operands) if name in _ON_ONE else operands[0]
-        return (
-            surface.convert(result, dtypes.s64)
-            if getattr(expression, "is_integer", False) and name != "ToFloat"
-            else result
-        )
+        if getattr(expression, "is_integer", False) and name != "ToFloat":
+            return traced(result).to(dtypes.s64).node
+        return result

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tensorglass.importers import folds, indexing, ordering
 from tensorglass.importers.aten.promotion import Value, as_tensor, check_fits, common_dtype, converted, with_axis
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced, select, together
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.sizes import Shape, Size
 from tensorglass.primitives.context import other_axes, pick
+from tensorglass.tracing.library import indexing, maths, ordering, reductions
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, broadcast_together, select
 
 Key = Sequence[Traced | None]
 _COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "multiply", "multiply": "multiply"}
@@ -31,14 +32,14 @@ def _resolved(x: Traced, key: Key) -> tuple[list[int], list[Traced], int]:
     indices: list[Traced | None] = []
     for index in key:
         if index is not None and _is_mask(index):
-            mask = indexing.need_shape(index, x.shape[len(indices) :][: index.rank], "the mask")
+            mask = need_shape(index, x.shape[len(indices) :][: index.rank], "the mask")
             flat = ordering.true_positions(converted(mask, dtypes.pred).reshape([mask.size]))
             indices += ordering.unravel(flat, mask.shape)
         else:
-            indices.append(index if index is None else indexing.positions(index, x.shape[len(indices)]))
+            indices.append(index if index is None else indexing.checked_indices(index, x.shape[len(indices)]))
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     are_adjacent = axes[-1] - axes[0] == len(axes) - 1
-    return axes, together(*(index for index in indices if index is not None)), axes[0] if are_adjacent else 0
+    return axes, broadcast_together(*(index for index in indices if index is not None)), axes[0] if are_adjacent else 0
 
 
 @op("index.Tensor", "_unsafe_index.Tensor")
@@ -48,7 +49,7 @@ def _index(x: Traced, key: Key) -> Traced:
 
 @op("masked_select")
 def _masked_select(x: Traced, mask: Traced) -> Traced:
-    x, mask = together(with_axis(x), mask)
+    x, mask = broadcast_together(with_axis(x), mask)
     return _index(x, [mask])
 
 
@@ -72,7 +73,7 @@ def _index_put(x: Traced, key: Key, values: Traced, accumulate: bool) -> Traced:
 @op("gather")
 def _gather(x: Traced, axis: int, indices: Traced, *, sparse_grad: bool) -> Traced:
     if indices.size == 0:
-        return x.context.full(indices.shape, 0, x.dtype)
+        return x.tracer.full(indices.shape, 0, x.dtype)
     return indexing.take_along(with_axis(x), with_axis(indices), axis, from_end=False)
 
 
@@ -80,7 +81,7 @@ def _gather(x: Traced, axis: int, indices: Traced, *, sparse_grad: bool) -> Trac
 def _scatter(x: Traced, axis: int, indices: Traced, source: Value, reduce: str | None = None) -> Traced:
     if indices.size == 0:
         return x
-    x, indices, updates = with_axis(x), with_axis(indices), as_tensor(x.context, source, x.dtype)
+    x, indices, updates = with_axis(x), with_axis(indices), as_tensor(x.tracer, source, x.dtype)
     for other in range(updates.rank):
         updates = updates.slice(other, 0, indices.shape[other])
     combiner = _COMBINERS[reduce] if reduce else None
@@ -95,14 +96,14 @@ def _scatter_reduce(
     x: Traced, axis: int, indices: Traced, source: Traced, reduce: str, *, include_self: bool
 ) -> Traced:
     if not include_self:
-        identity = x.context.full([0], 0, x.dtype).reduce(_COMBINERS[reduce])
+        identity = x.tracer.full([0], 0, x.dtype).reduce(_COMBINERS[reduce])
         x = _scatter(x, axis, indices, identity)
     total = _scatter(x, axis, indices, source, reduce)
     if reduce != "mean":
         return total
-    counts = _scatter(x.context.full(x.shape, int(include_self), total.dtype), axis, indices, 1, "add")
+    counts = _scatter(x.tracer.full(x.shape, int(include_self), total.dtype), axis, indices, 1, "add")
     counts = select(counts.equals(0), 1, counts)
-    return total.surface("floor_divide", counts) if x.dtype.kind in Kind.INTEGER else total / counts
+    return maths.floor_divide(total, counts) if x.dtype.kind in Kind.INTEGER else total / counts
 
 
 @op("index_reduce")
@@ -118,32 +119,32 @@ def _index_fill(x: Traced, axis: int, indices: Traced, value: Value) -> Traced:
     check_fits(value, x.dtype)
     x = with_axis(x)
     axis = x.axis(axis)
-    positions = indexing.positions(with_axis(indices), x.shape[axis])
-    return indexing.scatter(x, [axis], [positions], as_tensor(x.context, value, x.dtype))
+    positions = indexing.checked_indices(with_axis(indices), x.shape[axis])
+    return indexing.scatter(x, [axis], [positions], as_tensor(x.tracer, value, x.dtype))
 
 
 @op("masked_scatter")
 def _masked_scatter(x: Traced, mask: Traced, source: Traced) -> Traced:
-    x, mask = together(x, mask)
+    x, mask = broadcast_together(x, mask)
     places = ordering.running_count(mask.reshape([mask.size])).reshape(x.shape)
-    places = x.context.require(places, ~mask | (places < source.size), "the source has fewer elements than the mask")
+    places = x.tracer.require(places, ~mask | (places < source.size), "the source has fewer elements than the mask")
     padded = source.reshape([source.size]).pad([(0, 1)])
     return select(mask, indexing.gather(padded, [0], [places]), x)
 
 
 @op("repeat_interleave.Tensor")
 def _repeat_positions(counts: Traced, *, output_size: Size | None) -> Traced:
-    context, counts = counts.context, counts.to(dtypes.s64)
-    counts = context.require(counts, counts >= 0, "a number of repeats is negative")
+    tracer, counts = counts.tracer, counts.to(dtypes.s64)
+    counts = tracer.require(counts, counts >= 0, "a number of repeats is negative")
     (length,) = counts.sum().sizes() if output_size is None else (output_size,)
-    counts = context.require(counts, counts.sum().equals(length), "output_size is not the sum of the repeats")
-    return group_numbers(folds.cumulative("add", counts, 0), length)
+    counts = tracer.require(counts, counts.sum().equals(length), "output_size is not the sum of the repeats")
+    return group_numbers(reductions.cumulative("add", counts, 0), length)
 
 
 def group_numbers(starts: Traced, length: Size) -> Traced:
     """For each position, how many groups have started by then."""
-    marks = indexing.scatter(starts.context.full([length], 0, dtypes.s64), [0], [starts], starts.like(1), "add")
-    return folds.cumulative("add", marks, 0)
+    marks = indexing.scatter(starts.tracer.full([length], 0, dtypes.s64), [0], [starts], starts.like(1), "add")
+    return reductions.cumulative("add", marks, 0)
 
 
 @op("searchsorted")
@@ -152,10 +153,10 @@ def _search_sorted(
 ) -> Traced:
     """It counts the elements that come before each value, so their order does not matter."""
     dtype = common_dtype(ordered, values)
-    values, ordered = as_tensor(ordered.context, values, dtype).unsqueeze(-1), converted(ordered, dtype)
+    values, ordered = as_tensor(ordered.tracer, values, dtype).unsqueeze(-1), converted(ordered, dtype)
     if sorter is not None:
         is_inside = (sorter >= 0) & (sorter < ordered.shape[-1])
-        ordered = ordered.context.require(ordered, is_inside, "an index in the sorter is out of range")
+        ordered = ordered.tracer.require(ordered, is_inside, "an index in the sorter is out of range")
     ordered = ordered.unsqueeze(-2) if ordered.rank > 1 else ordered
     is_after = ordered > values if right or side == "right" else ordered >= values
     return (~is_after).to(dtypes.s64).sum([-1])
@@ -174,7 +175,7 @@ def _put(x: Traced, indices: Traced, values: Traced, accumulate: bool) -> Traced
 
 @op("masked_scatter_backward")
 def _masked_scatter_backward(gradient: Traced, mask: Traced, shape: Shape) -> Traced:
-    gradient, mask = (x.reshape([x.size]) for x in together(gradient, mask))
+    gradient, mask = (x.reshape([x.size]) for x in broadcast_together(gradient, mask))
     zeros = gradient.like(0).stretch([sizes.product(shape)])
     return indexing.scatter(zeros, [0], [select(mask, ordering.running_count(mask), zeros.size)], gradient).reshape(
         shape

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes
+from tensorglass.tracing.tracer import Traced, select
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 """B2, B4 and so on."""

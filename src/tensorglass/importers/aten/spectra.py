@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.traced import Traced
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.sizes import Shape, Size
 from tensorglass.primitives.context import pick
+from tensorglass.tracing.tracer import Traced
 
 
 def _along(x: Traced, axis: int, kind: str, length: Size | None = None) -> Traced:
-    length = x.context.assume.exact(x.shape[axis] if length is None else length)
+    length = x.tracer.assume.exact(x.shape[axis] if length is None else length)
     return x.move(axis, -1).primitive("fft", fft_type=kind, fft_length=(length,)).move(-1, axis)
 
 
 def _normalised(x: Traced, lengths: Shape, mode: int, is_inverse: bool) -> Traced:
     """The modes divide by 1, the root of the length and the length. The inverse primitive has done the last."""
     exponent = is_inverse - mode / 2
-    return x * x.context.assume.exact(sizes.product(lengths)) ** exponent if exponent else x
+    return x * x.tracer.assume.exact(sizes.product(lengths)) ** exponent if exponent else x
 
 
 @op("_fft_c2c")

@@ -1,9 +1,9 @@
 """Activations whose function body is missing from some version, or loses accuracy."""
 
-from tensorglass.importers.elementary import softplus, wide_float
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes
+from tensorglass.tracing.library.maths import softplus, wide_float
+from tensorglass.tracing.tracer import Traced, select
 
 op("Relu", since=6)(lambda x: x.maximum(0))
 op("PRelu", since=7)(lambda x, slope: select(x < 0, x * slope, x))

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from tensorglass.importers import elementary
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.traced import Traced, select, together
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import maths
+from tensorglass.tracing.tracer import Traced, select
 
 _OPERATORS: dict[str, Callable[..., Traced]] = {
     "Abs": operator.abs,
@@ -31,7 +31,7 @@ _OPERATORS: dict[str, Callable[..., Traced]] = {
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
     "Where": select,
-    "Pow": elementary.power,
+    "Pow": maths.power,
 }
 _PRIMITIVES = {
     **{name: name.lower() for name in ("Sqrt", "Log", "Tanh", "Erf", "Floor", "Ceil", "Sign")},
@@ -61,7 +61,7 @@ op("IsNaN")(lambda x: x.differs(x))
 
 @op("IsInf")
 def _is_infinite(x: Traced, *, detect_negative: int, detect_positive: int) -> Traced:
-    wide = elementary.wide_float(x)  # some narrow floats have no infinity to compare with
+    wide = maths.wide_float(x)  # some narrow floats have no infinity to compare with
     return (wide.equals(-math.inf) & bool(detect_negative)) | (wide.equals(math.inf) & bool(detect_positive))
 
 
@@ -69,15 +69,14 @@ def _is_infinite(x: Traced, *, detect_negative: int, detect_positive: int) -> Tr
 def _modulo(a: Traced, b: Traced, *, fmod: int) -> Traced:
     if fmod not in (0, 1):
         raise Error(f"fmod must be 0 or 1, not {fmod}")
-    return a.apply("remainder", b) if fmod else elementary.remainder(a, b)
+    return a.apply("remainder", b) if fmod else maths.remainder(a, b)
 
 
 @op("BitShift")
 def _shift(x: Traced, amount: Traced, *, direction: str) -> Traced:
     if direction not in ("LEFT", "RIGHT"):
         raise Error(f"the direction must be LEFT or RIGHT, not {direction}")
-    x, amount = together(x, amount)
-    return x.surface(f"{direction.lower()}_shift", amount)
+    return x << amount if direction == "LEFT" else x >> amount
 
 
 @op("Clip", since=6)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorglass.importers import algebra, folds
-from tensorglass.importers.elementary import wide_float
 from tensorglass.importers.onnx.casts import numeric
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import linalg, reductions
+from tensorglass.tracing.library.maths import wide_float
+from tensorglass.tracing.library.movement import repeat_each
+from tensorglass.tracing.tracer import Traced
 
 Modifier = Callable[[Traced], Sequence[Traced]]
 
@@ -27,18 +28,18 @@ def _flexible(
     if {query.rank, key.rank, value.rank} != {4}:
         raise Error("each needs axes for the batch, the heads, the sequence and the features")
     keys, values = (_for_each_head(wide_float(x), query.shape[1]) for x in (key, value))
-    scores = algebra.matmul(wide_float(query), keys.move(-1, -2))
+    scores = linalg.matmul(wide_float(query), keys.move(-1, -2))
     scores *= scores.like(query.shape[-1]).apply("rsqrt") if scale is None else scale
     scores = _modified(scores.to(numeric(softmax_precision)) if softmax_precision else scores, score_mod)
-    return algebra.matmul(_modified(folds.softmax(scores, [-1]), prob_mod).to(values.dtype), values).to(query.dtype)
+    return linalg.matmul(_modified(reductions.softmax(scores, [-1]), prob_mod).to(values.dtype), values).to(query.dtype)
 
 
 def _for_each_head(x: Traced, heads: Size) -> Traced:
     """Neighbouring heads of the query share a key and a value."""
-    batch, shared, *rest = x.shape
-    if x.context.assume.equal(shared, 0) or not x.context.assume.equal(heads % shared, 0, guess=True):
+    _, shared, *_ = x.shape
+    if x.tracer.assume.equal(shared, 0) or not x.tracer.assume.equal(heads % shared, 0, guess=True):
         raise Error(f"{heads} heads cannot share {shared} equally")
-    return x.unsqueeze(2).stretch([batch, shared, heads // shared, *rest]).reshape([batch, heads, *rest])
+    return repeat_each(x, 1, heads // shared).reshape([x.shape[0], heads, *x.shape[2:]])
 
 
 def _modified(x: Traced, modifier: Modifier | None) -> Traced:

@@ -13,10 +13,10 @@ from tensorglass.importers import walk
 from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.reading import Reader
 from tensorglass.importers.onnx.tensors import number_of
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function
 from tensorglass.ir.weights import ARRAY
+from tensorglass.tracing.tracer import Traced
 
 
 def has_body(schema: OpSchema) -> bool:

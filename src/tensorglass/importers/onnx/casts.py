@@ -6,11 +6,11 @@ import ml_dtypes
 
 from tensorglass.importers.onnx.registry import op
 from tensorglass.importers.onnx.tensors import STRING, dtype_of
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.tracer import Traced, select
 
 _POWERS_OF_TWO = dtypes.DTYPES["f8e8m0fnu"]
 _CARRIES = {"down": 0, "nearest": 1 << 51, "up": (1 << 52) - 1}

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from tensorglass.importers import indexing, ordering
-from tensorglass.importers.control import repeat
 from tensorglass.importers.onnx.movement import scalar
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, concatenate
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import indexing, ordering
+from tensorglass.tracing.library.control_flow import repeat
+from tensorglass.tracing.tracer import Traced, concatenate
 
 op("NonZero")(lambda x: ordering.nonzero(x, 0))
 
 
 @op("TopK")
 def _top_k(x: Traced, k: Traced | int, *, axis: int, largest: int = 1, sorted: int = 1) -> Sequence[Traced]:
-    return ordering.top(x, scalar(k, "k").sizes()[0] if isinstance(k, Traced) else k, axis, bool(largest))
+    return ordering.top_k(x, scalar(k, "k").sizes()[0] if isinstance(k, Traced) else k, axis, bool(largest))
 
 
 def _along(x: Traced, axis: int | None) -> tuple[Traced, int]:
@@ -38,11 +38,11 @@ def _lexicographic_order(rows: Traced) -> Traced:
     """By stable sorts, from the last column to the first."""
 
     def by_column(number: Traced, columns: Traced, order: Traced) -> list[Traced]:
-        keys = _rows(indexing.part_at(columns, number), order)
+        keys = _rows(indexing.dynamic_index(columns, number), order)
         return [columns, _rows(order, ordering.sort(keys, 0)[1])]
 
-    start = [rows.surface("flip", axis=(1,)).move(1, 0), rows.context.iota(rows.shape[:1])]
-    order: Traced = repeat(rows.context, rows.shape[1], start, by_column)[1]
+    start = [rows.flip(1).move(1, 0), rows.tracer.iota(rows.shape[:1])]
+    order: Traced = repeat(rows.tracer, rows.shape[1], start, by_column)[1]
     return order
 
 
@@ -54,15 +54,15 @@ def _inverse(order: Traced, values: Traced) -> Traced:
 @op("Unique")
 def _unique(x: Traced, *, sorted: int, axis: int | None = None) -> Sequence[Traced]:
     x, axis = _along(x, axis)
-    context, length = x.context, x.shape[axis]
+    tracer, length = x.tracer, x.shape[axis]
     rows = x.move(axis, 0).reshape([length, sizes.product(x.shape[:axis] + x.shape[axis + 1 :])])
-    order, places = _lexicographic_order(rows), context.iota([length])
+    order, places = _lexicographic_order(rows), tracer.iota([length])
     here, previous = _rows(rows, order), _rows(rows, _rows(order, (places - 1).maximum(0)))
     is_new = places.equals(0) | ordering.exceeds(here, previous).reduce("or", [1])
     starts = ordering.true_positions(is_new)
-    counts = concatenate([starts, context.vector([length])], 0).slice(0, 1, starts.size + 1) - starts
+    counts = concatenate([starts, tracer.vector([length])], 0).slice(0, 1, starts.size + 1) - starts
     firsts, groups = _rows(order, starts), ordering.running_count(is_new) + is_new.to(dtypes.s64) - 1
     if not sorted:
         firsts, ranking = ordering.sort(firsts, 0)
-        counts, groups = _rows(counts, ranking), _rows(_inverse(ranking, context.iota(ranking.shape)), groups)
+        counts, groups = _rows(counts, ranking), _rows(_inverse(ranking, tracer.iota(ranking.shape)), groups)
     return indexing.gather(x, [axis], [firsts], axis), firsts, _inverse(order, groups), counts

@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorglass.importers.context import Context, Unsteady
-from tensorglass.importers.control import State, branch, loop, probe, repeat
-from tensorglass.importers.indexing import need_shape, part_at, with_part_at
+from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.movement import sequence_lengths
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, stack
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library.control_flow import State, VaryingShapes, branch, loop, probe, repeat
+from tensorglass.tracing.library.indexing import dynamic_index, dynamic_update
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, stack
 
 Subgraph = Callable[..., Sequence[Any]]
 _MOST_UNROLLED = 256
@@ -23,7 +24,7 @@ def _if(condition: Traced, *, then_branch: Subgraph, else_branch: Subgraph) -> S
     if (condition := condition.reshape(())).known() is None:
         with suppress(Error):  # what is wrong with one branch matters only if it is taken
             return branch(condition, then_branch, else_branch)
-        if condition.context.types is not None:
+        if condition.tracer.is_only_typing:
             with suppress(Error):
                 else_branch()
     return then_branch() if condition.numbers()[0] else else_branch()
@@ -36,7 +37,7 @@ def _loop(
     rounds = _Rounds(context, limit, holds, carried, body)
     try:
         return rounds.in_a_loop()
-    except Unsteady:
+    except VaryingShapes:
         return rounds.unrolled()
 
 
@@ -95,7 +96,7 @@ def _scanned(context: Context, count: Size, initial: State, round: Callable[...,
 
     def fill(number: Traced, *state: Any) -> State:
         following, parts = round(number, state[: len(initial)])
-        return [*following, *(with_part_at(*pair, number) for pair in zip(state[len(initial) :], parts, strict=True))]
+        return [*following, *(dynamic_update(*pair, number) for pair in zip(state[len(initial) :], parts, strict=True))]
 
     if parts and not context.assume.at_most(1, count):
         return _scanned(context, 0, initial, round)
@@ -114,7 +115,7 @@ def _scan(
 ) -> State:
     if not 0 < num_scan_inputs <= len(inputs):
         raise Error(f"it cannot scan {num_scan_inputs} of them")
-    initial, scanned, context = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:], inputs[0].context
+    initial, scanned, context = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:], Context.of(inputs[0])
     each = zip(scanned, _or_zeros(scan_input_axes, scanned), _or_zeros(scan_input_directions, scanned), strict=True)
     scanned = tuple(_turned(x.move(axis, 0), direction) for x, axis, direction in each)
     count = scanned[0].shape[0]
@@ -122,7 +123,7 @@ def _scan(
         raise Error("the inputs that it scans differ in length")
 
     def round(number: Traced, state: State) -> Sequence[State]:
-        results = body(*state, *(part_at(x, number) for x in scanned))
+        results = body(*state, *(dynamic_index(x, number) for x in scanned))
         return results[: len(initial)], results[len(initial) :]
 
     results = _scanned(context, count, initial, round)
@@ -138,7 +139,7 @@ def _batched_scan(
     """The first version, in which every tensor has a batch axis, and each sample has a length of its own."""
     if not 0 < num_scan_inputs <= len(inputs):
         raise Error(f"it cannot scan {num_scan_inputs} of them")
-    initial, scanned, context = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:], inputs[0].context
+    initial, scanned, context = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:], Context.of(inputs[0])
     if scanned[0].rank < 2:
         raise Error("the inputs that it scans need axes for the batch and the sequence")
     batch, longest = scanned[0].shape[:2]
@@ -150,8 +151,8 @@ def _batched_scan(
     directions = _or_zeros(directions, scanned)
 
     def scan_sample(sample: Traced, _: State) -> Sequence[State]:
-        states, sequences = ([part_at(x, sample) for x in tensors] for tensors in (initial, scanned))
-        return (), _scan_prefix(body, states, sequences, directions, part_at(limits, sample))
+        states, sequences = ([dynamic_index(x, sample) for x in tensors] for tensors in (initial, scanned))
+        return (), _scan_prefix(body, states, sequences, directions, dynamic_index(limits, sample))
 
     return _scanned(context, batch, (), scan_sample)
 
@@ -160,15 +161,17 @@ def _scan_prefix(
     body: Subgraph, initial: State, sequences: Sequence[Traced], directions: Sequence[int], length: Traced
 ) -> State:
     """Scan the first `length` elements of some sequences. The scan outputs are padded with zeros."""
-    context, count = length.context, len(initial)
+    context, count = length.tracer, len(initial)
 
     def round(number: Traced, *state: Any) -> Sequence[Any]:
         places = [length - 1 - number if is_backwards else number for is_backwards in directions]
-        return body(*state, *map(part_at, sequences, places))
+        return body(*state, *map(dynamic_index, sequences, places))
 
     def advance(number: Traced, *state: Any) -> State:
         results = round(number, *state[:count])
-        filled = [with_part_at(whole, part, number) for whole, part in zip(state[count:], results[count:], strict=True)]
+        filled = [
+            dynamic_update(whole, part, number) for whole, part in zip(state[count:], results[count:], strict=True)
+        ]
         return [number + 1, *results[:count], *filled]
 
     start = [context.number(0), *initial]
@@ -184,4 +187,4 @@ def _or_zeros(values: Sequence[int], tensors: Sequence[Traced]) -> Sequence[int]
 
 
 def _turned(x: Traced, is_backwards: int) -> Traced:
-    return x.surface("flip", axis=(0,)) if is_backwards else x
+    return x.flip(0) if is_backwards else x

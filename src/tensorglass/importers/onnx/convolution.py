@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorglass.importers import indexing, sampling, windows
 from tensorglass.importers.context import Context
-from tensorglass.importers.indexing import need_shape
 from tensorglass.importers.onnx.registry import op, rounding_once
 from tensorglass.importers.onnx.shapes import shape_in
-from tensorglass.importers.traced import Traced
-from tensorglass.importers.windows import Window, spatial
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing, sampling, windows
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.library.windows import SpatialWindow, spatial_shape
+from tensorglass.tracing.tracer import Traced, Tracer
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 EXPLICIT = ("NOTSET", "")
@@ -32,7 +32,7 @@ def window_of(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
-) -> Window:
+) -> SpatialWindow:
     rank = len(extents)
     if auto_pad not in (*EXPLICIT, "VALID", *_SAME):
         raise Error(f"auto_pad cannot be {auto_pad}")
@@ -41,7 +41,7 @@ def window_of(
     if min(pads, default=0) < 0 or (any(pads) and auto_pad not in EXPLICIT):
         raise Error("pads cannot be negative, or be given together with auto_pad")
     pairs = list(zip(pads[:rank], pads[rank:], strict=True)) or [(0, 0)] * rank
-    window = Window(kernel_shape, strides or (1,) * rank, dilations or (1,) * rank, pairs)
+    window = SpatialWindow(kernel_shape, strides or (1,) * rank, dilations or (1,) * rank, pairs)
     if auto_pad not in _SAME:
         return window
     each = zip(extents, window.spans, window.strides, strict=True)
@@ -68,13 +68,13 @@ def conv(
     auto_pad: str = "NOTSET",
     **sliding: Any,
 ) -> Traced:
-    extents, kernel = spatial(x), _kernel(x, weights, kernel_shape)
+    extents, kernel = spatial_shape(x), _kernel(x, weights, kernel_shape)
     window = window_of(extents, kernel, pads=pads, **sliding)
     if auto_pad not in EXPLICIT:
         window = window_of(extents, kernel, auto_pad=auto_pad, **sliding)
         # Old files have both. ONNX Runtime refuses them, so we take only those whose meaning is beyond doubt.
         implied = [*(before for before, _ in window.pads), *(after for _, after in window.pads)]
-        if any(pads) and not all(x.context.assume.equal(a, b, guess=True) for a, b in zip(pads, implied, strict=True)):
+        if any(pads) and not all(x.tracer.assume.equal(a, b, guess=True) for a, b in zip(pads, implied, strict=True)):
             raise Error(f"pads is {list(pads)}, but auto_pad {auto_pad} means {implied}; remove one of the two")
     return windows.convolve(x, weights, bias, window, group)
 
@@ -93,7 +93,7 @@ def _conv_transpose(
     output_shape: Sequence[Size] = (),
     **sliding: Any,
 ) -> Traced:
-    extents = spatial(x)
+    extents = spatial_shape(x)
     window = window_of(extents, _kernel(x, weights, kernel_shape), auto_pad=auto_pad, **sliding)
     extras = output_padding or [0] * len(extents)
     wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
@@ -111,12 +111,12 @@ def _conv_transpose(
     return windows.convolve_transposed(x, weights, bias, replace(window, pads=pads), group)
 
 
-def _reached(context: Context, window: Window, places: Sequence[Size]) -> list[Traced]:
+def _reached(tracer: Tracer, window: SpatialWindow, places: Sequence[Size]) -> list[Traced]:
     """For each spatial axis, the index that is read. Its axes are those of the kernel, and then those of the places."""
     shape, rank = [*window.shape, *places], len(places)
     each = enumerate(zip(window.dilations, window.strides, window.pads, strict=True))
     return [
-        context.iota(shape, axis) * gap + context.iota(shape, rank + axis) * stride - before
+        tracer.iota(shape, axis) * gap + tracer.iota(shape, rank + axis) * stride - before
         for axis, (gap, stride, (before, _)) in each
     ]
 
@@ -131,7 +131,7 @@ def _col2im(x: Traced, image_shape: Traced, block_shape: Traced, *, context: Con
     area, places = sizes.product(window.shape), window.places(extents)
     batch, channels = x.shape[0], x.shape[1] // area
     zeros = context.full([batch, channels, *extents], 0, x.dtype)
-    windows.need_room(zeros, window)
+    windows.check_window_fits(zeros, window)
     blocks = need_shape(x, [batch, channels * area, sizes.product(places)], "the input")
     blocks = blocks.reshape([batch, channels, *window.shape, *places]).move(0, -1).move(0, -1)
     # A scatter drops what falls on the padding.
@@ -152,17 +152,17 @@ def _deform_conv(
     kernel_shape: Sequence[int] = (),
     **sliding: Any,
 ) -> Traced:
-    window = window_of(spatial(x), _kernel(x, weights, kernel_shape), **sliding)
-    windows.need_room(x, window)
-    (batch, channels), places, area = x.shape[:2], window.places(spatial(x)), sizes.product(window.shape)
+    window = window_of(spatial_shape(x), _kernel(x, weights, kernel_shape), **sliding)
+    windows.check_window_fits(x, window)
+    (batch, channels), places, area = x.shape[:2], window.places(spatial_shape(x)), sizes.product(window.shape)
     rank, images = len(places), windows.in_groups(x, 1, offset_group)
     images = images.reshape([batch * offset_group, *images.shape[2:]])
     shape = [batch * offset_group, area, *places]
     offsets = need_shape(offsets, [batch, offset_group * area * rank, *places], "the offsets")
     offsets = offsets.reshape([*shape[:2], rank, *places])
-    reached = enumerate(_reached(x.context, window, places))
+    reached = enumerate(_reached(x.tracer, window, places))
     coordinates = [indexing.at(offsets, 2, axis) + at.reshape(shape[1:]).to(x.dtype) for axis, at in reached]
-    columns = sampling.interpolate(images, x.context.iota(shape), coordinates, sampling.Filter("linear"), "zeros")
+    columns = sampling.interpolate(images, x.tracer.iota(shape), coordinates, sampling.Filter("linear"), "zeros")
     if mask is not None:
         columns *= need_shape(mask, [batch, offset_group * area, *places], "the mask").reshape(shape)
     # With each tap as a channel of its own, what remains is a convolution of single pixels.

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from tensorglass.importers import indexing, ordering, sampling
-from tensorglass.importers.control import loop
-from tensorglass.importers.indexing import need_shape
 from tensorglass.importers.onnx.movement import scalar
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.traced import Traced, select, stack
-from tensorglass.importers.windows import spatial
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing, ordering, sampling
+from tensorglass.tracing.library.control_flow import loop
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.library.windows import spatial_shape
+from tensorglass.tracing.tracer import Traced, select, stack
 
 _MOST_SAMPLES = 1 << 16
 """Along one side of a bin."""
@@ -36,17 +36,17 @@ def _overlap(low: Traced, high: Traced, other_low: Traced, other_high: Traced) -
 
 def _survivors(low: Traced, high: Traced, candidates: Traced, most: Traced, threshold: Traced) -> Traced:
     """Of boxes in the order of their scores. Each round keeps the best that is left of every class."""
-    context, places = low.context, low.context.iota(candidates.shape, 2)
+    tracer, places = low.tracer, low.tracer.iota(candidates.shape, 2)
 
     def keep_best(count: Traced, left: Traced, kept: Traced, *corners: Traced) -> list[Traced]:
         best = select(left, places, places.shape[2]).reduce("minimum", [2], keep=True)
-        at = [context.iota(best.shape, 0), context.iota(best.shape, 1), best]
+        at = [tracer.iota(best.shape, 0), tracer.iota(best.shape, 1), best]
         overlap = _overlap(*corners, *(indexing.gather(corner, range(3), at) for corner in corners))
         is_best = places.equals(best)
         return [count + 1, left & ~is_best & ~(overlap > threshold), kept | is_best, *corners]
 
-    start = [context.number(0), candidates, context.full(candidates.shape, False, dtypes.pred), low, high]
-    kept: Traced = loop(context, start, lambda count, left, *_: (count < most) & left.reduce("or"), keep_best)[2]
+    start = [tracer.number(0), candidates, tracer.full(candidates.shape, False, dtypes.pred), low, high]
+    kept: Traced = loop(tracer, start, lambda count, left, *_: (count < most) & left.reduce("or"), keep_best)[2]
     return kept
 
 
@@ -60,17 +60,17 @@ def _non_max_suppression(
     *,
     center_point_box: int,
 ) -> Traced:
-    context = boxes.context
+    tracer = boxes.tracer
     if scores.rank != 3:
         raise Error("the scores need axes for the batch, the class and the box")
     boxes = need_shape(boxes, [scores.shape[0], scores.shape[2], 4], "the boxes")
-    if most is None or context.assume.equal(scores.size, 0):
-        return context.full([0, 3], 0, dtypes.s64)
+    if most is None or tracer.assume.equal(scores.size, 0):
+        return tracer.full([0, 3], 0, dtypes.s64)
     threshold = boxes.like(0) if most_overlap is None else scalar(most_overlap, "iou_threshold")
-    threshold = context.require(threshold, (threshold >= 0) & (threshold <= 1), "iou_threshold is not from 0 to 1")
+    threshold = tracer.require(threshold, (threshold >= 0) & (threshold <= 1), "iou_threshold is not from 0 to 1")
     scores, order = ordering.sort(scores, 2, descending=True)
     candidates = scores.equals(scores) if least_score is None else scores > scalar(least_score, "score_threshold")
-    at = [context.iota(order.shape), order]
+    at = [tracer.iota(order.shape), order]
     low, high = (indexing.gather(corner, [0, 1], at) for corner in _corners(boxes, bool(center_point_box)))
     kept = _survivors(low, high, candidates, scalar(most, "the number of boxes"), threshold)
     batch, kind, rank = ordering.unravel(ordering.true_positions(kept.reshape([kept.size])), kept.shape)
@@ -79,19 +79,19 @@ def _non_max_suppression(
 
 def _columns(x: Traced, regions: Traced, count: int, pooled: Sequence[int]) -> list[Traced]:
     """Each with axes for the region, the bin's row and column, and the sample's row and column."""
-    if len(pooled) != len(spatial(x, 2)) or min(pooled) < 1:
+    if len(pooled) != len(spatial_shape(x, 2)) or min(pooled) < 1:
         raise Error("the result needs a positive height and width")
     regions = need_shape(regions, [*regions.shape[:1], count], "the regions")
     return [indexing.at(regions, 1, number).unsqueeze(1, 2, 3, 4) for number in range(count)]
 
 
 def _counting(like: Traced, axis: int, count: Size) -> Traced:
-    return like.context.iota([count, *[1] * (4 - axis)], dtype=like.dtype)
+    return like.tracer.iota([count, *[1] * (4 - axis)], dtype=like.dtype)
 
 
 def _samples(counts: Traced, axis: int) -> Traced:
     """Their numbers, for the bin that has the most. That depends on data unless `counts` is known."""
-    bounded = counts.context.require(counts, counts <= _MOST_SAMPLES, "a region is too large, or not a number")
+    bounded = counts.tracer.require(counts, counts <= _MOST_SAMPLES, "a region is too large, or not a number")
     return _counting(counts, 3 + axis, bounded.to(dtypes.s64).reduce("maximum").maximum(0).sizes()[0])
 
 
@@ -114,8 +114,8 @@ def _roi_align(
         raise Error("its mode, its coordinate_transformation_mode or its sampling_ratio is not valid")
     pooled = output_height, output_width
     left, top, right, bottom = (edge * spatial_scale - shift for edge in _columns(x, regions, 4, pooled))
-    batch = indexing.positions(need_shape(batch, left.shape[:1], "the batch indices"), x.shape[0], from_end=False)
-    coordinates, is_sample, is_inside = [], x.context.constant(True), x.context.constant(True)
+    batch = indexing.checked_indices(need_shape(batch, left.shape[:1], "the batch indices"), x.shape[0], from_end=False)
+    coordinates, is_sample, is_inside = [], x.tracer.constant(True), x.tracer.constant(True)
     for axis, (start, end) in enumerate([(top, bottom), (left, right)]):
         side = (end - start if shift else (end - start).maximum(1)) / pooled[axis]
         count = side.like(sampling_ratio) if sampling_ratio else side.apply("ceil")
@@ -141,7 +141,7 @@ def _greatest(values: Traced, is_sample: Traced) -> Traced:
 def _max_roi_pool(x: Traced, regions: Traced, *, pooled_shape: Sequence[int], spatial_scale: float) -> Traced:
     batch, *edges = _columns(x, regions, 5, pooled_shape)
     left, top, right, bottom = ((edge * spatial_scale).apply("round-nearest-afz") for edge in edges)
-    indices, is_sample = [], x.context.constant(True)
+    indices, is_sample = [], x.tracer.constant(True)
     for axis, (start, end) in enumerate([(top, bottom), (left, right)]):
         side = (end - start + 1).maximum(1) / pooled_shape[axis]
         number = _counting(side, 1 + axis, pooled_shape[axis])
@@ -150,5 +150,5 @@ def _max_roi_pool(x: Traced, regions: Traced, *, pooled_shape: Sequence[int], sp
         sample = _samples(count, axis)
         is_sample &= sample < count
         indices.append((first + sample).to(dtypes.s64))
-    batch = indexing.positions(batch.to(dtypes.s64), x.shape[0], from_end=False)
+    batch = indexing.checked_indices(batch.to(dtypes.s64), x.shape[0], from_end=False)
     return _greatest(sampling.read(x, batch, indices, "edge"), is_sample)

@@ -1,11 +1,11 @@
 """Reading and writing elements at indices."""
 
-from tensorglass.importers import indexing, padding
-from tensorglass.importers.indexing import need_shape
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import indexing, padding
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "mean"}
 
@@ -28,12 +28,12 @@ def _components(x: Traced, indices: Traced, batch_axes: int) -> list[Traced]:
     """An index for each of the first axes: an element's own place in the batch, and then its vector of indices."""
     if not 0 <= batch_axes < indices.rank:
         raise Error("the indices need a last axis, after those of the batch")
-    length = x.context.assume.exact(indices.shape[-1])
+    length = x.tracer.assume.exact(indices.shape[-1])
     if batch_axes + length > x.rank:
         raise Error(f"{batch_axes + length} axes cannot be indexed among {x.rank}")
     indices = need_shape(indices, [*x.shape[:batch_axes], *indices.shape[batch_axes:-1], length], "the indices")
-    own = [x.context.iota(indices.shape[:-1], axis) for axis in range(batch_axes)]
-    return own + [indexing.positions(indexing.at(indices, -1, n), x.shape[batch_axes + n]) for n in range(length)]
+    own = [x.tracer.iota(indices.shape[:-1], axis) for axis in range(batch_axes)]
+    return own + [indexing.checked_indices(indexing.at(indices, -1, n), x.shape[batch_axes + n]) for n in range(length)]
 
 
 @op("GatherND")
@@ -50,20 +50,22 @@ def _scatter_nd(x: Traced, indices: Traced, updates: Traced, *, reduction: str =
     updates = need_shape(updates, indices.shape[:-1] + x.shape[len(components) :], "the updates")
     # An empty vector of indices stands for the whole tensor.
     whole = x if components else x.unsqueeze(0)
-    components = components or [x.context.full(indices.shape[:-1], 0, dtypes.s64)]
+    components = components or [x.tracer.full(indices.shape[:-1], 0, dtypes.s64)]
     return indexing.scatter(whole, range(len(components)), components, updates, _combining(reduction)).reshape(x.shape)
 
 
 @op("TensorScatter")
 def _tensor_scatter(cache: Traced, update: Traced, starts: Traced | None = None, *, axis: int, mode: str) -> Traced:
-    context, axis = cache.context, cache.axis(axis)
+    tracer, axis = cache.tracer, cache.axis(axis)
     if not axis or mode not in ("linear", "circular"):
         raise Error("the axis cannot be that of the batch, and the mode must be linear or circular")
     batch, room, length = cache.shape[0], cache.shape[axis], update.shape[update.axis(axis)]
     update = need_shape(update, [*cache.shape[:axis], length, *cache.shape[axis + 1 :]], "the update")
-    if not indexing.fits(context, length, room):
+    if not tracer.assume.fits(length, room):
         raise Error("the update is longer than the cache")
-    places = context.iota([batch, length], 1)
+    places = tracer.iota([batch, length], 1)
     places = places if starts is None else places + need_shape(starts, [batch], "the indices").unsqueeze(1)
-    places = padding.modulo(places, room) if mode == "circular" else indexing.positions(places, room, from_end=False)
-    return indexing.scatter(cache, [0, axis], [context.iota([batch, length]), places], update.move(axis, 1))
+    places = (
+        padding.modulo(places, room) if mode == "circular" else indexing.checked_indices(places, room, from_end=False)
+    )
+    return indexing.scatter(cache, [0, axis], [tracer.iota([batch, length]), places], update.move(axis, 1))

@@ -14,8 +14,9 @@ from typing import Any
 
 from onnx.defs import OpSchema
 
-from tensorglass.importers.traced import Traced
+from tensorglass.importers.context import Context
 from tensorglass.ir import dtypes
+from tensorglass.tracing.tracer import Traced
 
 Expand = Callable[[Sequence[Any]], Sequence[Any]]
 """From the operands of one node to its results."""
@@ -72,12 +73,12 @@ def rounded(value: Any) -> Any:
 def _unrounded(wide: Traced) -> Traced:
     half = wide.to(dtypes.f16)
     if half.node is not wide.node:
-        half.context.unrounded.add(half.node)
+        Context.of(half).unrounded.add(half.node)
     return half
 
 
 def _widened(half: Traced) -> Traced:
-    return Traced(half.node.operands[0], half.context) if _is_unrounded(half) else half.to(dtypes.f32)
+    return Traced(half.node.operands[0], half.tracer) if _is_unrounded(half) else half.to(dtypes.f32)
 
 
 def _is_half(value: Any) -> bool:
@@ -85,7 +86,7 @@ def _is_half(value: Any) -> bool:
 
 
 def _is_unrounded(value: Any) -> bool:
-    return isinstance(value, Traced) and value.node in value.context.unrounded
+    return isinstance(value, Traced) and value.node in Context.of(value).unrounded
 
 
 def _type_variable(formals: Sequence[OpSchema.FormalParameter], position: int) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorglass.importers import indexing
-from tensorglass.importers.elementary import wide_float
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.library.maths import wide_float
+from tensorglass.tracing.tracer import Traced, select
 
 _TRAINING = "ai.onnx.preview.training"
 
@@ -66,7 +66,7 @@ def _binarise(x: Traced, *, threshold: float) -> Traced:
 @op("ai.onnx.ml.Scaler")
 def _scale(x: Traced, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Traced:
     wide = x if x.dtype is dtypes.f64 else x.to(dtypes.f32)
-    shift, factor = (x.context.constant(values, wide.dtype).stretch(x.shape) for values in (offset, scale))
+    shift, factor = (x.tracer.constant(values, wide.dtype).stretch(x.shape) for values in (offset, scale))
     return ((wide - shift) * factor).to(dtypes.f32)
 
 

@@ -1,18 +1,19 @@
 """Ops that pad, repeat, mask and rearrange elements."""
 
-from tensorglass.importers import indexing, padding, windows
 from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.registry import op, sizes_of
 from tensorglass.importers.onnx.shapes import Integers, shape_in
 from tensorglass.importers.onnx.tensors import dtype_of
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing, padding, windows
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, select
 
 
 def scalar(x: Traced, name: str) -> Traced:
-    if not x.context.assume.equal(x.size, 1, guess=True):
+    if not x.tracer.assume.equal(x.size, 1, guess=True):
         raise Error(f"{name} must have one element")
     return x.reshape(())
 
@@ -33,7 +34,7 @@ def _pad(
 
 @op("Tile", since=6)
 def _tile(x: Traced, repeats: Traced) -> Traced:
-    counts = shape_in(repeats, x.context)
+    counts = shape_in(repeats, x.tracer)
     if len(counts) != x.rank:
         raise Error("each axis needs one number of repeats")
     pairs = list(zip(counts, x.shape, strict=True))
@@ -45,7 +46,7 @@ def _diagonals(x: Traced) -> Traced:
     """How far each element of the last two axes is above the main diagonal."""
     if x.rank < 2:
         raise Error("it needs at least two axes")
-    return x.context.iota(x.shape[-2:], 1) - x.context.iota(x.shape[-2:], 0)
+    return x.tracer.iota(x.shape[-2:], 1) - x.tracer.iota(x.shape[-2:], 0)
 
 
 @op("Trilu")
@@ -64,7 +65,7 @@ def _eye_like(x: Traced, *, k: int, dtype: int | None = None) -> Traced:
 @op("OneHot")
 def _one_hot(indices: Traced, depth: Traced, values: Traced, *, axis: int, version: int, context: Context) -> Traced:
     (count,) = shape_in(scalar(depth, "the depth").to(dtypes.s64), context)
-    values, chosen = indexing.need_shape(values, [2], "the values"), indices.to(dtypes.s64).unsqueeze(axis)
+    values, chosen = need_shape(values, [2], "the values"), indices.to(dtypes.s64).unsqueeze(axis)
     chosen = select(chosen < 0, chosen + count, chosen) if version >= 11 else chosen
     classes = context.iota([count, *[1] * (indices.rank - chosen.axis(axis))])
     return select(chosen.equals(classes), indexing.at(values, 0, 1), indexing.at(values, 0, 0))
@@ -72,7 +73,7 @@ def _one_hot(indices: Traced, depth: Traced, values: Traced, *, axis: int, versi
 
 def _has_depth_first(x: Traced, blocksize: int, mode: str) -> bool:
     """Whether the place in a block varies more slowly along the channels than the image's own channel does."""
-    windows.spatial(x, 2)
+    windows.spatial_shape(x, 2)
     if blocksize < 1 or mode not in ("DCR", "CRD"):
         raise Error("the block size must be positive, and the mode DCR or CRD")
     return mode == "DCR"
@@ -92,7 +93,7 @@ def _depth_to_space(x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
 def _space_to_depth(x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
     order = [0, 3, 5, 1, 2, 4] if _has_depth_first(x, blocksize, mode) else [0, 1, 3, 5, 2, 4]
     (batch, channels), (rows, columns) = x.shape[:2], (extent // blocksize for extent in x.shape[2:])
-    whole = indexing.need_shape(x, [batch, channels, rows * blocksize, columns * blocksize], "an image of whole blocks")
+    whole = need_shape(x, [batch, channels, rows * blocksize, columns * blocksize], "an image of whole blocks")
     blocks = whole.reshape([batch, channels, rows, blocksize, columns, blocksize]).transpose(order)
     return blocks.reshape([batch, channels * blocksize**2, rows, columns])
 
@@ -102,11 +103,11 @@ def _reverse_sequence(x: Traced, lengths: Traced, *, batch_axis: int, time_axis:
     if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
         raise Error("batch and time must be the first two axes")
     lengths = sequence_lengths(lengths, x.shape[batch_axis], x.shape[time_axis]).unsqueeze(time_axis)
-    time, batch = (x.context.iota(x.shape[:2], axis) for axis in (time_axis, batch_axis))
+    time, batch = (x.tracer.iota(x.shape[:2], axis) for axis in (time_axis, batch_axis))
     return indexing.gather(x, [time_axis, batch_axis], [select(time < lengths, lengths - 1 - time, time), batch])
 
 
 def sequence_lengths(lengths: Traced, batch: Size, longest: Size) -> Traced:
-    lengths = indexing.need_shape(lengths, [batch], "the lengths").to(dtypes.s64)
+    lengths = need_shape(lengths, [batch], "the lengths").to(dtypes.s64)
     complaint = f"the length of a sequence is not from 0 to {longest}"
-    return lengths.context.require(lengths, (lengths >= 0) & (lengths <= longest), complaint)
+    return lengths.tracer.require(lengths, (lengths >= 0) & (lengths <= longest), complaint)

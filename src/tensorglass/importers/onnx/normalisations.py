@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from tensorglass.importers import normalisation
-from tensorglass.importers.elementary import power, wide_float
-from tensorglass.importers.indexing import need_shape
 from tensorglass.importers.onnx.casts import numeric
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
-from tensorglass.tracing.reductions import combiner
+from tensorglass.tracing.combiners import combiner
+from tensorglass.tracing.library import normalisation, reductions
+from tensorglass.tracing.library.maths import power, wide_float
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, select
 
 
 def _stashed(x: Traced, stash_type: int) -> Traced:
@@ -21,10 +21,12 @@ def _stashed(x: Traced, stash_type: int) -> Traced:
 
 @op("LayerNormalization")
 def _layer(
-    x: Traced, scale: Traced, bias: Traced | None = None, *, axis: int, epsilon: float, stash_type: int
+    x: Traced, scale: Traced, bias: Traced | None = None, *, axis: int, epsilon: float, stash_type: int, outputs: int
 ) -> list[Traced]:
     axes = range(x.axis(axis), x.rank)
-    result, *statistics = normalisation.layer_norm(_stashed(x, stash_type), axes, scale, bias, epsilon)
+    wide = _stashed(x, stash_type)
+    result = normalisation.layer_norm(wide, axes, scale, bias, epsilon)
+    statistics = normalisation.statistics(wide, axes, epsilon) if outputs > 1 else ()
     return [result.to(x.dtype), *(statistic.to(numeric(stash_type)) for statistic in statistics)]
 
 
@@ -40,13 +42,13 @@ def _group(
     if version < 21 and num_groups > 0:  # where the scale and the bias were for each group
         shape = num_groups, x.shape[x.axis(1)] // num_groups
         scale, bias = (values.reshape([num_groups, 1]).stretch(shape) for values in (scale, bias))
-    return normalisation.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon).result.to(x.dtype)
+    return normalisation.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon).to(x.dtype)
 
 
 @op("InstanceNormalization", since=6)
 def _instance(x: Traced, scale: Traced, bias: Traced, *, epsilon: float) -> Traced:
     scale, bias = (normalisation.for_channels(values, x) for values in (scale, bias))
-    return normalisation.layer_norm(x, range(2, x.rank), scale, bias, epsilon).result
+    return normalisation.layer_norm(x, range(2, x.rank), scale, bias, epsilon)
 
 
 @op("BatchNormalization", since=7)
@@ -83,7 +85,7 @@ def _batch(
 
 @op("MeanVarianceNormalization")
 def _mean_variance(x: Traced, *, axes: Sequence[int], epsilon: float = 1e-9) -> Traced:
-    mean, variance = normalisation.moments(x, axes or None)
+    mean, variance = reductions.moments(x, axes or None)
     return ((x.widened() - mean) / (variance.apply("sqrt") + epsilon)).to(x.dtype)
 
 

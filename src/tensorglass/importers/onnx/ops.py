@@ -16,12 +16,12 @@ from tensorglass.importers.dialects import OPSETS, Expansion
 from tensorglass.importers.onnx import half_precision
 from tensorglass.importers.onnx.bodies import expand_body, has_body
 from tensorglass.importers.onnx.registry import DEFINITIONS, Definition
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.attributes import Reference, map_parts
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.weights import ARRAY
+from tensorglass.tracing.tracer import Traced
 
 OLDEST_OPSET = 7
 """An op of an earlier opset is run only if its version is still the current one in this."""

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensorglass.importers import indexing
 from tensorglass.importers.onnx.casts import numeric
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, concatenate
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import DType
 from tensorglass.ir.errors import Error
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, concatenate
 
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -27,7 +28,7 @@ def _float(x: Traced, start: int, dtype: DType = dtypes.f16) -> Traced:
 def _codes(x: Traced, start: int, stop: int, bits: int = 8, run: int = 1) -> Traced:
     """Unsigned. Each run of bytes gives the lowest code of each of its bytes, then the next of each, and so on."""
     runs = x.slice(1, start, stop).reshape([x.shape[0], (stop - start) // run, 1, run]).to(dtypes.s32)
-    codes = runs.apply("shift-right-logical", x.context.iota([8 // bits, 1], 0, dtypes.s32) * bits) & (1 << bits) - 1
+    codes = runs.apply("shift-right-logical", x.tracer.iota([8 // bits, 1], 0, dtypes.s32) * bits) & (1 << bits) - 1
     return codes.reshape([x.shape[0], (stop - start) * 8 // bits])
 
 
@@ -36,7 +37,7 @@ def _signed(x: Traced, start: int, stop: int) -> Traced:
 
 
 def _levels(codes: Traced, levels: Sequence[float]) -> Traced:
-    return indexing.gather(codes.context.constant(levels, dtypes.f32), [0], [codes])
+    return indexing.gather(codes.tracer.constant(levels, dtypes.f32), [0], [codes])
 
 
 def _scaled(codes: Traced, scales: Traced, offsets: Traced | None = None) -> Traced:
@@ -121,5 +122,5 @@ def _dequantise(x: Traced, *, format: str, shape: Sequence[int], output_dtype: i
     if not shape or min(shape) < 0 or shape[-1] % elements:
         raise Error(f"{list(shape)} is not a shape that ends in a multiple of {elements}")
     count = math.prod(shape) // elements
-    blocks = indexing.need_shape(x, [count * length], "the data").reshape([count, length])
+    blocks = need_shape(x, [count * length], "the data").reshape([count, length])
     return decode(blocks).reshape(shape).to(numeric(output_dtype))

@@ -3,21 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorglass.importers import indexing, windows
 from tensorglass.importers.onnx.convolution import EXPLICIT, window_of
 from tensorglass.importers.onnx.registry import op, rounding_once
 from tensorglass.importers.onnx.shapes import shape_in
-from tensorglass.importers.traced import Traced
-from tensorglass.importers.windows import Window, spatial
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import indexing, windows
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.library.windows import SpatialWindow, spatial_shape
+from tensorglass.tracing.tracer import Traced
 
 
 def _window(
     x: Traced, ceil_mode: int = 0, pads: Sequence[int] = (), auto_pad: str = "NOTSET", **sliding: Any
-) -> Window:
+) -> SpatialWindow:
     """The standard forbids `pads` beside `auto_pad`, but old files have both. ONNX Runtime then ignores `pads`."""
-    window = window_of(spatial(x), pads=pads if auto_pad in EXPLICIT else (), auto_pad=auto_pad, **sliding)
+    window = window_of(spatial_shape(x), pads=pads if auto_pad in EXPLICIT else (), auto_pad=auto_pad, **sliding)
     return window.rounding_up() if ceil_mode else window
 
 
@@ -27,7 +28,7 @@ def _max_pool(x: Traced, *, storage_order: int = 0, outputs: int, **sliding: Any
     if outputs == 1:
         return windows.pool(x, "maximum", window)
     order = [0, 1, *reversed(range(2, x.rank))] if storage_order else range(x.rank)
-    labels = x.context.iota([x.size]).reshape(x.shape[axis] for axis in order).transpose(order)
+    labels = x.tracer.iota([x.size]).reshape(x.shape[axis] for axis in order).transpose(order)
     return windows.labelled_max_pool(x, labels, window)
 
 
@@ -52,7 +53,7 @@ def _lp_pool(x: Traced, *, p: int, **sliding: Any) -> Traced:
 
 
 def _image_axes(x: Traced) -> range:
-    return range(2, 2 + len(spatial(x)))
+    return range(2, 2 + len(spatial_shape(x)))
 
 
 op("GlobalAveragePool")(lambda x: x.mean(_image_axes(x), keep=True))
@@ -62,10 +63,10 @@ op("GlobalLpPool", since=2)(rounding_once(lambda x, p: _norm(x, p, lambda y: y.s
 
 @op("MaxUnpool")
 def _max_unpool(x: Traced, indices: Traced, output_shape: Traced | None = None, **sliding: Any) -> Traced:
-    shape = *x.shape[:2], *_window(x, **sliding).covered(spatial(x))
-    shape = shape if output_shape is None else shape_in(output_shape, x.context)
-    if len(shape) != x.rank or not all(indexing.fits(x.context, 0, extent) for extent in shape):
+    shape = *x.shape[:2], *_window(x, **sliding).covered(spatial_shape(x))
+    shape = shape if output_shape is None else shape_in(output_shape, x.tracer)
+    if len(shape) != x.rank or not all(x.tracer.assume.fits(0, extent) for extent in shape):
         raise Error(f"the result cannot have the shape {list(shape)}")
-    zeros = x.context.full([sizes.product(shape)], 0, x.dtype)
-    targets = indexing.positions(indexing.need_shape(indices, x.shape, "the indices"), zeros.size, from_end=False)
+    zeros = x.tracer.full([sizes.product(shape)], 0, x.dtype)
+    targets = indexing.checked_indices(need_shape(indices, x.shape, "the indices"), zeros.size, from_end=False)
     return indexing.scatter(zeros, [0], [targets], x).reshape(shape)

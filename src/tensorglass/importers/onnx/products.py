@@ -1,14 +1,14 @@
 """Matrix products and determinants."""
 
-from tensorglass.importers import algebra
-from tensorglass.importers.elementary import scaled
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import linalg
+from tensorglass.tracing.library.maths import scaled
+from tensorglass.tracing.tracer import Traced
 
-op("MatMul")(algebra.matmul)
-op("Einsum")(lambda *operands, equation: algebra.einsum(equation, operands))
-op("Det")(algebra.determinant)
+op("MatMul")(linalg.matmul)
+op("Einsum")(lambda *operands, equation: linalg.einsum(equation, operands))
+op("Det")(linalg.determinant)
 
 
 @op("Gemm", since=7)

@@ -2,29 +2,30 @@
 
 from typing import Any
 
-from tensorglass.importers import algebra, indexing
 from tensorglass.importers.onnx.casts import numeric, saturated
 from tensorglass.importers.onnx.convolution import conv
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, select
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import DType, Kind
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import indexing, linalg
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, select
 
 
 def _spread(values: Traced, x: Traced, axis: int, block_size: int = 0) -> Traced:
     """A scale or a zero point for each element of `x`, from one for all, for each slice or for each block."""
     if block_size < 0:
         raise Error("block_size cannot be negative")
-    if values.rank <= 1 and x.context.assume.equal(values.size, 1):
+    if values.rank <= 1 and x.tracer.assume.equal(values.size, 1):
         return values.reshape(())
     extent = x.shape[axis := x.axis(axis)]
     if not block_size:
-        values = indexing.need_shape(values, [extent], "a scale or a zero point")
+        values = need_shape(values, [extent], "a scale or a zero point")
         return values.reshape([extent, *[1] * (x.rank - axis - 1)])
     shape = [*x.shape[:axis], sizes.ceiling_divide(extent, block_size), *x.shape[axis + 1 :]]
-    values = indexing.need_shape(values, shape, "a scale or a zero point")
-    return indexing.gather(values, [axis], [x.context.iota([extent]) / block_size], axis)
+    values = need_shape(values, shape, "a scale or a zero point")
+    return indexing.gather(values, [axis], [x.tracer.iota([extent]) / block_size], axis)
 
 
 def _rounded(steps: Traced, zero: Traced | None, dtype: DType, saturate: int = 1) -> Traced:
@@ -95,7 +96,7 @@ def _for_columns(values: Traced, matrix: Traced) -> Traced:
 def _matmul(a: Traced, b: Traced, a_zero: Traced | None = None, b_zero: Traced | None = None) -> Traced:
     a = _centred(a, None if a_zero is None else _for_rows(a_zero, a))
     b = _centred(b, None if b_zero is None else _for_columns(b_zero, b))
-    return algebra.matmul(*((a, b) if a.dtype is b.dtype else (a.to(dtypes.f32), b.to(dtypes.f32))))
+    return linalg.matmul(*((a, b) if a.dtype is b.dtype else (a.to(dtypes.f32), b.to(dtypes.f32))))
 
 
 @op("ConvInteger")

@@ -5,14 +5,14 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.importers.assumptions import Undecided
 from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.registry import op
 from tensorglass.importers.onnx.tensors import dtype_of
-from tensorglass.importers.traced import Traced
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size, product
+from tensorglass.tracing.size_oracle import Undecided
+from tensorglass.tracing.tracer import Traced
 
 _U64 = dtypes.unsigned(64)
 _STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -68,7 +68,8 @@ _define("RandomNormal", _normal)
 
 @op("Bernoulli")
 def _bernoulli(x: Traced, *, dtype: int | None = None, seed: float | None = None, stream: int | None = None) -> Traced:
-    return (_halves(x.context, x.shape, stream, seed)[0] < x.to(dtypes.f64)).to(dtype_of(dtype) if dtype else x.dtype)
+    uniform = _halves(Context.of(x), x.shape, stream, seed)[0]
+    return (uniform < x.to(dtypes.f64)).to(dtype_of(dtype) if dtype else x.dtype)
 
 
 @op("Dropout", since=7)
@@ -76,10 +77,10 @@ def _dropout(
     x: Traced, ratio: Traced | float | None = None, is_training: Traced | None = None, *, seed: int = 0, version: int
 ) -> list[Traced]:
     complaint = "onnx.Dropout in training needs random numbers, and is not supported"
-    results = [x, x.context.full(x.shape, 1, dtypes.pred if version >= 10 else x.dtype)]
+    results = [x, x.tracer.full(x.shape, 1, dtypes.pred if version >= 10 else x.dtype)]
     if is_training is None:
         return results
     keeps_all = ~is_training | ratio.equals(0) if isinstance(ratio, Traced) else ~is_training
     if (known := keeps_all.known()) is not None and not known.all():
         raise Undecided(complaint)  # so that the rest of the model can still be typed and shown
-    return [x.context.require(result, keeps_all, complaint) for result in results]
+    return [x.tracer.require(result, keeps_all, complaint) for result in results]

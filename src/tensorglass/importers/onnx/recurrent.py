@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tensorglass.importers import indexing
-from tensorglass.importers.control import repeat
-from tensorglass.importers.indexing import need_shape
 from tensorglass.importers.onnx.movement import sequence_lengths
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.traced import Traced, select, stack
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing, linalg
+from tensorglass.tracing.library.control_flow import repeat
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, select, stack
 
 Activation = Callable[[Traced], Traced]
 
@@ -56,7 +56,7 @@ class _Cell:
     direction: int
 
     def recurrence(self, hidden: Traced, gate: int) -> Traced:
-        return hidden.surface("matmul", indexing.at(self.weights, 0, gate)) + indexing.at(self.bias, 0, gate)
+        return linalg.matmul(hidden, indexing.at(self.weights, 0, gate)) + indexing.at(self.bias, 0, gate)
 
     def activate(self, number: int, x: Traced) -> Traced:
         return self.activations[number](x if self.clip is None else x.maximum(-self.clip).minimum(self.clip))
@@ -70,24 +70,24 @@ def _run(
     step: Step, cell: _Cell, inputs: Traced, states: Sequence[Traced], lengths: Traced | None, is_reversed: bool
 ) -> Sequence[Traced]:
     """The hidden state at each time, and then the last states. The inputs are by time, batch, gate and unit."""
-    context, (duration, _, gates, _) = inputs.context, inputs.shape
+    tracer, (duration, _, gates, _) = inputs.tracer, inputs.shape
 
     # What is computed before the loop goes round it unchanged, so that it is not computed in it.
     def advance(number: Traced, inputs: Traced, weights: Traced, history: Traced, *old: Traced) -> list[Traced]:
         time = number.like(duration - 1) - number if is_reversed else number
-        now = indexing.part_at(inputs, time)
+        now = indexing.dynamic_index(inputs, time)
         new = step(
-            replace(cell, weights=weights), [indexing.at(now, 1, n) for n in range(context.assume.exact(gates))], *old
+            replace(cell, weights=weights), [indexing.at(now, 1, n) for n in range(tracer.assume.exact(gates))], *old
         )
         shown = new[0]
         if lengths is not None:
             shown = select(time < lengths, shown, 0)
             new = [select(time < lengths, *pair) for pair in zip(new, old, strict=True)]
-        return [inputs, weights, indexing.with_part_at(history, shown, time), *new]
+        return [inputs, weights, indexing.dynamic_update(history, shown, time), *new]
 
-    history = context.full([duration, *states[0].shape], 0, inputs.dtype)
-    if not context.assume.equal(duration, 0):
-        _, _, history, *states = repeat(context, duration, [inputs, cell.weights, history, *states], advance)
+    history = tracer.full([duration, *states[0].shape], 0, inputs.dtype)
+    if not tracer.assume.equal(duration, 0):
+        _, _, history, *states = repeat(tracer, duration, [inputs, cell.weights, history, *states], advance)
     return [history, *(state if lengths is None else select(lengths > 0, state, 0) for state in states)]
 
 
@@ -125,9 +125,7 @@ def _layer(
     results = []
     for number, is_reversed in enumerate(_DIRECTIONS[direction]):
         own, own_recurrent, own_bias = (indexing.at(each, 0, number) for each in (weights, recurrent, bias))
-        inputs = x.surface("matmul", own.move(0, 1)).reshape([duration, batch, gates, units]) + indexing.at(
-            own_bias, 0, 0
-        )
+        inputs = linalg.matmul(x, own.move(0, 1)).reshape([duration, batch, gates, units]) + indexing.at(own_bias, 0, 0)
         cell = _Cell(
             own_recurrent.move(1, 2), indexing.at(own_bias, 0, 1), functions[number * len(usual) :], clip, number
         )
@@ -137,7 +135,7 @@ def _layer(
 
 
 def _or_zeros(given: Traced | None, like: Traced, shape: Sequence[Size], name: str) -> Traced:
-    return like.context.full(shape, 0, like.dtype) if given is None else need_shape(given, shape, name)
+    return like.tracer.full(shape, 0, like.dtype) if given is None else need_shape(given, shape, name)
 
 
 def _padded(inputs: Sequence[Any], count: int) -> list[Any]:

@@ -5,11 +5,11 @@ from functools import partial
 
 import ml_dtypes
 
-from tensorglass.importers import folds
 from tensorglass.importers.onnx.registry import integers_of, op
-from tensorglass.importers.traced import Traced
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
+from tensorglass.tracing.library import reductions
+from tensorglass.tracing.tracer import Traced
 
 Reduction = Callable[[Traced, Sequence[int] | None, bool], Traced]
 
@@ -28,7 +28,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "L1": lambda x, *over: abs(x).sum(*over),
     "L2": lambda x, *over: _REDUCTIONS["SumSquare"](_as_float(x), *over).apply("sqrt"),
     "LogSum": lambda x, *over: _as_float(x).sum(*over).apply("log"),
-    "LogSumExp": lambda x, *over: folds.log_sum_exp(_as_float(x), *over),
+    "LogSumExp": lambda x, *over: reductions.log_sum_exp(_as_float(x), *over),
 }
 
 
@@ -45,13 +45,13 @@ def _reduce(
 
 
 def _position(extreme: str, x: Traced, *, axis: int, keepdims: int, select_last_index: int = 0) -> Traced:
-    return folds.position_of(extreme, x, axis, bool(keepdims), bool(select_last_index))
+    return reductions.checked_arg_extreme(extreme, x, axis, bool(keepdims), bool(select_last_index))
 
 
 def _cumulative(combine: str, x: Traced, axis: Traced, *, exclusive: int, reverse: int) -> Traced:
     if len(axes := axis.integers()) != 1:
         raise Error("it needs one axis")
-    return folds.cumulative(combine, x, axes[0], bool(exclusive), bool(reverse))
+    return reductions.cumulative(combine, x, axes[0], bool(exclusive), bool(reverse))
 
 
 for _name, _reduction in _REDUCTIONS.items():
@@ -60,21 +60,21 @@ op("ArgMax")(partial(_position, "maximum"))
 op("ArgMin")(partial(_position, "minimum"))
 op("CumSum")(partial(_cumulative, "add"))
 op("CumProd")(partial(_cumulative, "multiply"))
-op("LogCumSumExp")(folds.cumulative_log_sum_exp)
+op("LogCumSumExp")(reductions.cumulative_log_sum_exp)
 
 
 def _axes_of_softmax(x: Traced, axis: int, version: int) -> Sequence[int]:
     return [axis] if version >= 13 else range(x.axis(axis), x.rank)
 
 
-op("LogSoftmax")(lambda x, axis, version: folds.softmax(x, _axes_of_softmax(x, axis, version), as_logarithm=True))
+op("LogSoftmax")(lambda x, axis, version: reductions.log_softmax(x, _axes_of_softmax(x, axis, version)))
 
 
 @op("Softmax")
 def _softmax(x: Traced, *, axis: int, version: int) -> Traced:
     axes = _axes_of_softmax(x, axis, version)
     if not x.dtype.is_narrow_float:
-        return folds.softmax(x, axes)
+        return reductions.softmax(x, axes)
     # The standard's body rounds the weights and their sum, and its expected results show it. Our sum cannot overflow.
     wide, bits = x.widened(), ml_dtypes.finfo(x.dtype.numpy).nmant
     weights = (wide - wide.reduce("maximum", axes, keep=True)).apply("exponential").to(x.dtype).widened()
@@ -86,7 +86,7 @@ def _softmax(x: Traced, *, axis: int, version: int) -> Traced:
 def _hardmax(x: Traced, *, axis: int, version: int) -> Traced:
     axis = x.axis(axis)
     rows = x if version >= 13 else x.reshape([*x.shape[:axis], sizes.product(x.shape[axis:])])
-    if x.context.assume.equal(rows.shape[axis], 0):
+    if x.tracer.assume.equal(rows.shape[axis], 0):
         return x
-    best = folds.position_of("maximum", rows, axis, keep=True)
-    return x.context.iota(rows.shape, axis).equals(best).to(x.dtype).reshape(x.shape)
+    best = reductions.checked_arg_extreme("maximum", rows, axis, keep=True)
+    return x.tracer.iota(rows.shape, axis).equals(best).to(x.dtype).reshape(x.shape)

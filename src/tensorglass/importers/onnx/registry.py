@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from tensorglass.importers.traced import Traced
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.tracer import Traced
 
 Expand = TypeVar("Expand", bound=Callable[..., Any])
 Given = TypeVar("Given", bound=Traced | Sequence[int])
@@ -60,7 +60,7 @@ def rounding_once(expand: Expand) -> Expand:
 def is_given(value: Given | None) -> TypeGuard[Given]:
     """Whether an optional input or list is there and has elements, for the ops that take an empty one as absent."""
     if isinstance(value, Traced):
-        return not value.context.assume.equal(value.size, 0)
+        return not value.tracer.assume.equal(value.size, 0)
     return bool(value)
 
 

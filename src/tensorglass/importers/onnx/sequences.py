@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from tensorglass.importers import indexing
-from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.registry import is_given, op
 from tensorglass.importers.onnx.shapes import shape_in
-from tensorglass.importers.traced import Traced, concatenate, stack
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.tracer import Traced, Tracer, concatenate, stack
 
 Items = tuple[Traced, ...]
 
@@ -63,20 +62,20 @@ def _concatenate(items: Items, *, axis: int, new_axis: int) -> Traced:
 @op("SplitToSequence")
 def _split(x: Traced, split: Traced | None = None, *, axis: int, keepdims: int) -> Items:
     split = split if is_given(split) else None
-    ends = list(accumulate(_lengths(x.context, x.shape[axis := x.axis(axis)], split)))
+    ends = list(accumulate(_lengths(x.tracer, x.shape[axis := x.axis(axis)], split)))
     parts = tuple(x.slice(axis, start, end) for start, end in zip([0, *ends], ends, strict=False))
     return parts if keepdims or split is not None else tuple(part.squeeze(axis) for part in parts)
 
 
-def _lengths(context: Context, extent: Size, split: Traced | None) -> Sequence[Size]:
+def _lengths(tracer: Tracer, extent: Size, split: Traced | None) -> Sequence[Size]:
     if split is not None and split.rank:
-        if not context.assume.equal(sizes.total(lengths := shape_in(split, context)), extent, guess=True):
+        if not tracer.assume.equal(sizes.total(lengths := shape_in(split, tracer)), extent, guess=True):
             raise Error(f"the parts {list(lengths)} do not add up to {extent}")
         return lengths
     (each,) = (1,) if split is None else split.integers()
     if each < 1:
         raise Error("the length of a part must be positive")
-    count = context.assume.exact(sizes.ceiling_divide(extent, each))
+    count = tracer.assume.exact(sizes.ceiling_divide(extent, each))
     return [*[each] * (count - 1), extent - each * (count - 1)] if count else []
 
 

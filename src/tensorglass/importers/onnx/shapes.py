@@ -4,36 +4,37 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorglass.importers import indexing
 from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.registry import integers_of, is_given, op, sizes_of
-from tensorglass.importers.traced import Traced, concatenate
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Shape, Size
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.library.movement import permute
+from tensorglass.tracing.tracer import Traced, Tracer, concatenate
 
 Integers = Traced | Sequence[int]
 
 
-def shape_in(value: Integers, context: Context) -> Shape:
+def shape_in(value: Integers, tracer: Tracer) -> Shape:
     shape = sizes_of(value)
-    if not all(context.assume.at_most(0, extent) for extent in shape):
+    if not all(tracer.assume.at_most(0, extent) for extent in shape):
         raise Error(f"{list(shape)} has a negative size")
     return shape
 
 
 op("Identity")(lambda x: x)
-op("Size")(lambda x: x.context.number(x.size))
-op("Shape")(lambda x, start=0, end=None: x.context.vector(x.shape[start:end]))
-op("Transpose")(lambda x, perm=None: x.surface("transpose", axes=perm))
+op("Size")(lambda x: x.tracer.number(x.size))
+op("Shape")(lambda x, start=0, end=None: x.tracer.vector(x.shape[start:end]))
+op("Transpose")(lambda x, perm=None: permute(x, perm))
 op("Unsqueeze")(lambda x, axes: x.unsqueeze(*integers_of(axes)))
 op("Gather")(lambda x, indices, axis: indexing.take(x, indices, axis))
 
 
 @op("Reshape", since=5)
 def _reshape(x: Traced, shape: Traced, *, allowzero: int = 0) -> Traced:
-    assume, extents = x.context.assume, list(shape.sizes())
+    assume, extents = x.tracer.assume, list(shape.sizes())
     for axis, extent in enumerate(extents[: x.rank]):
         if not allowzero and extent != x.shape[axis] and assume.equal(extent, 0):
             extents[axis] = x.shape[axis]
@@ -57,13 +58,13 @@ def _flatten(x: Traced, *, axis: int) -> Traced:
 @op("Squeeze")
 def _squeeze(x: Traced, axes: Integers | None = None) -> Traced:
     if not is_given(axes):
-        return x.reshape(extent for extent in x.shape if not x.context.assume.equal(extent, 1))
+        return x.reshape(extent for extent in x.shape if not x.tracer.assume.equal(extent, 1))
     return x.squeeze(*integers_of(axes))
 
 
 @op("Expand")
 def _expand(x: Traced, shape: Traced) -> Traced:
-    return x.stretch(x.context.assume.common_shape(x.shape, shape_in(shape, x.context)))
+    return x.stretch(x.tracer.assume.common_shape(x.shape, shape_in(shape, x.tracer)))
 
 
 @op("ConstantOfShape")
@@ -89,19 +90,19 @@ def _slice(
         raise Error("starts, ends, axes and steps must be equally long")
     for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
         # Unlike Python, it goes backwards from the first element if it is told to start before that.
-        start = x.context.assume.maximum(start, -x.shape[axis]) if step < 0 else start
-        x = indexing.ranged(x, axis, start, end, step)
+        start = x.tracer.assume.maximum(start, -x.shape[axis]) if step < 0 else start
+        x = indexing.slice_range(x, axis, start, end, step)
     return x
 
 
 @op("Split", since=2)
 def _split(x: Traced, split: Integers | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> list[Traced]:
-    assume, extent, count = x.context.assume, x.shape[axis := x.axis(axis)], max(num_outputs or outputs, 1)
+    assume, extent, count = x.tracer.assume, x.shape[axis := x.axis(axis)], max(num_outputs or outputs, 1)
     if not is_given(split):
         each = extent // count if assume.equal(extent % count, 0, guess=True) else sizes.ceiling_divide(extent, count)
         ends = [assume.minimum(each * number, extent) for number in range(1, count)] + [extent]
     else:
-        lengths = shape_in(split, x.context)
+        lengths = shape_in(split, x.tracer)
         ends = [sizes.total(lengths[: number + 1]) for number in range(len(lengths))]
         if not (ends and assume.equal(ends[-1], extent, guess=True)):
             raise Error(f"the parts {list(lengths)} do not add up to {extent}")
@@ -116,7 +117,7 @@ def _range(start: Traced, limit: Traced, delta: Traced, *, stash_type: int = 1, 
 
 
 def _length(first: Traced, last: Traced, step: Traced) -> Size:
-    assume = first.context.assume
+    assume = first.tracer.assume
     if first.dtype.kind not in Kind.INTEGER:
         return ((last - first) / step).apply("ceil").to(dtypes.s64).maximum(0).sizes()[0]
     (distance,), (stride,) = (last.to(dtypes.s64) - first.to(dtypes.s64)).sizes(), step.sizes()

@@ -1,26 +1,27 @@
 """Fourier transforms and mel filters. A last axis holds a real part and, if it has size 2, an imaginary one."""
 
-from tensorglass.importers import indexing
 from tensorglass.importers.context import Context
-from tensorglass.importers.elementary import wide_float
 from tensorglass.importers.onnx.casts import numeric
 from tensorglass.importers.onnx.registry import op
-from tensorglass.importers.traced import Traced, select, stack
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing
+from tensorglass.tracing.library.maths import wide_float
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, Tracer, select, stack
 
 
-def _length(scalar: Traced | None, default: Size, context: Context) -> Size:
+def _length(scalar: Traced | None, default: Size, tracer: Tracer) -> Size:
     (length,) = (default,) if scalar is None else scalar.reshape(()).sizes()
-    if not context.assume.at_most(1, length):
+    if not tracer.assume.at_most(1, length):
         raise Error(f"a length or a step must be positive, not {length}")
     return length
 
 
 def _numbers(x: Traced) -> Traced:
     """Real or complex, without the last axis."""
-    if x.rank < 2 or (count := x.context.assume.exact(x.shape[-1])) not in (1, 2):
+    if x.rank < 2 or (count := x.tracer.assume.exact(x.shape[-1])) not in (1, 2):
         raise Error("it needs a signal, and a last axis of size 1 or 2")
     real, *imaginary = (indexing.at(wide_float(x), -1, part) for part in range(count))
     return real.apply("complex", *imaginary) if imaginary else real
@@ -32,7 +33,7 @@ def _parts(z: Traced) -> Traced:
 
 def _transform(z: Traced, length: Size, onesided: int, inverse: int = 0) -> Traced:
     """Along the last axis, which is cut or padded to fit."""
-    length, kind = z.context.assume.exact(length), "I" * bool(inverse) + "R" * bool(onesided) + "FFT"
+    length, kind = z.tracer.assume.exact(length), "I" * bool(inverse) + "R" * bool(onesided) + "FFT"
     if kind == "RFFT" and not z.dtype.is_float:
         raise Error("only a real signal has a one-sided spectrum")
     z = z.to(dtypes.complex_of(z.dtype)) if z.dtype.is_float and kind != "RFFT" else z
@@ -49,7 +50,7 @@ def _discrete(
     axis = x.axis(-2 if axis is None else axis if isinstance(axis, int) else axis.reshape(()).integers()[0])
     if axis == x.rank - 1:
         raise Error("the last axis holds the parts of each number, so it cannot be transformed")
-    length = _length(dft_length, 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis], x.context)
+    length = _length(dft_length, 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis], x.tracer)
     return _parts(_transform(_numbers(x).move(axis, -1), length, onesided, inverse).move(-1, axis)).to(x.dtype)
 
 
@@ -60,17 +61,17 @@ def _short_time(
     x = x.unsqueeze(-1) if x.rank == 2 else x  # as PyTorch exports a real signal
     if x.rank != 3:
         raise Error("the signal needs three axes")
-    context, step = x.context, _length(frame_step, 1, x.context)
-    length = context.assume.exact(_length(frame_length, x.shape[1] if window is None else window.size, context))
-    if not context.assume.at_most(length, x.shape[1]):
+    tracer, step = x.tracer, _length(frame_step, 1, x.tracer)
+    length = tracer.assume.exact(_length(frame_length, x.shape[1] if window is None else window.size, tracer))
+    if not tracer.assume.at_most(length, x.shape[1]):
         raise Error(f"the signal is shorter than a frame of {length}")
     shape = (x.shape[1] - length) // step + 1, length
     # In f32, a faint bin may cancel to exactly 0, whose phase models then compute as NaN.
     frames = indexing.gather(
-        wide_float(x).to(dtypes.f64), [1], [context.iota(shape, 0) * step + context.iota(shape, 1)], 1
+        wide_float(x).to(dtypes.f64), [1], [tracer.iota(shape, 0) * step + tracer.iota(shape, 1)], 1
     )
     if window is not None:
-        frames *= indexing.need_shape(window, [length], "the window").to(dtypes.f64).unsqueeze(1)
+        frames *= need_shape(window, [length], "the window").to(dtypes.f64).unsqueeze(1)
     return _parts(_transform(_numbers(frames), length, onesided)).to(x.dtype)
 
 

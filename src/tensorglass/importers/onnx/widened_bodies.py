@@ -5,10 +5,11 @@ from typing import Any
 
 from onnx import defs
 
-from tensorglass.importers.elementary import wide_float
+from tensorglass.importers.context import Context
 from tensorglass.importers.onnx.bodies import expand_body
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.traced import Traced
+from tensorglass.tracing.library.maths import wide_float
+from tensorglass.tracing.tracer import Traced
 
 _ACTIVATIONS = ("Gelu", "GeGLU", "Swish", "SwiGLU", "HardSigmoid", "HardSwish", "Softsign", "ThresholdedRelu")
 _OTHERS = ("Attention", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding")
@@ -16,7 +17,7 @@ _OTHERS = ("Attention", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", 
 
 def _by_body(name: str, first: Traced, *others: Traced | None, version: int, outputs: int, **attributes: Any) -> Any:
     schema = defs.get_schema(name, version)
-    results = expand_body(first.context, schema, [wide_float(first), *others], attributes, outputs)
+    results = expand_body(Context.of(first), schema, [wide_float(first), *others], attributes, outputs)
     return results[0] if schema.max_output == 1 else results
 
 

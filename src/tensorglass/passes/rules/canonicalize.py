@@ -17,7 +17,7 @@ from tensorglass.primitives.products import convolution_axes
 from tensorglass.primitives.reduction import operator_of
 from tensorglass.primitives.windows import Window
 from tensorglass.tracing import graph
-from tensorglass.tracing.surface import compare
+from tensorglass.tracing.tracer import traced
 
 _LONGEST_WINDOW = 8
 _MOST_PIECES = 3
@@ -106,7 +106,7 @@ def choose_among_slices(node: Node) -> Node | Refusal:
 
     def join(earlier: Node, number: int) -> Node:
         start = sizes.estimate(sizes.total(x.shape[axis] for x in pieces[:number]))
-        return graph.apply("select", compare(positions, "LT", start), earlier, placed(number))
+        return graph.apply("select", (traced(positions) < start).node, earlier, placed(number))
 
     return reduce(join, range(1, len(pieces)), placed(0))
 

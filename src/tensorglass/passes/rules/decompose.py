@@ -1,5 +1,6 @@
 """Rules that divide one large op into smaller ones, which together do far less work."""
 
+import operator
 from functools import reduce
 from itertools import product
 from math import isqrt, prod
@@ -16,8 +17,9 @@ from tensorglass.primitives.context import OpContext, other_axes, pick, place
 from tensorglass.primitives.products import convolution_axes
 from tensorglass.primitives.windows import Window
 from tensorglass.tracing import graph
-from tensorglass.tracing.reductions import fold, ordering, start_of
-from tensorglass.tracing.surface import each
+from tensorglass.tracing.combiners import ascending
+from tensorglass.tracing.library.indexing import take_along_clamped
+from tensorglass.tracing.tracer import Traced, traced
 
 _MOST_PHASES = 16
 _SHORTEST_GROUP = 4
@@ -43,11 +45,11 @@ def skip_the_holes(node: Node, module: Module, x: Node, kernel: Node) -> Node | 
     phases = [_phase(ctx, spacings, phase) for phase in product(*map(range, spacings))]
     # A hole times an infinite weight is still NaN.
     summed = tuple(other_axes(len(node.shape), convolution_axes(ctx)[1][:1]))
-    holes = [fold("add", each("multiply", part.operands[1], 0), summed) for part in phases]
-    missed = (reduce(lambda a, b: each("add", a, b), holes[:at] + holes[at + 1 :]) for at in range(len(holes)))
-    whole = [
-        each("add", part, graph.broadcast(y, part.shape, axes[1:2])) for part, y in zip(phases, missed, strict=True)
-    ]
+    holes = [(traced(part.operands[1]) * 0).sum(summed) for part in phases]
+    whole = []
+    for number, part in enumerate(phases):
+        missed = reduce(operator.add, holes[:number] + holes[number + 1 :])
+        whole.append((traced(part) + missed.broadcast(part.shape, axes[1:2])).node)
     return _interleaved(whole, axes[2:], spacings, node)
 
 
@@ -85,47 +87,30 @@ def choose_among_the_best_groups(node: Node, x: Node) -> Node | Refusal:
     size = isqrt(length // count) if isinstance(length, int) and count and length < 2**30 else 0
     if size < _SHORTEST_GROUP or size * size * count < 256 or x.dtype.bits not in (16, 32, 64):
         return Refusal("its rows are short beside k, or symbolic, or of a narrow dtype")
-    keys, groups = _as_integers(x, ctx["largest"]), -(-length // size)
-    padding = ((0, 0, 0),) * axis + ((0, groups * size - length, 0),)
-    keys = graph.reshape(
-        graph.apply("pad", keys, start_of("maximum", keys.dtype), padding=padding), (*rows, groups, size)
-    )
-    best = graph.unpack(graph.apply("topk", fold("maximum", keys, (axis + 1,)), k=count))[1]
-    best = graph.apply(
-        "sort", best, dimensions=(axis,), to_apply=ordering(dtypes.s32)
-    )  # so that the first of equals wins
-    within = graph.apply("iota", type=TensorType(dtypes.s32, (*rows, count, size)), iota_dimension=axis + 1)
-    places = graph.reshape(
-        each("add", each("multiply", graph.reshape(best, (*rows, count, 1)), size), within), (*rows, count * size)
-    )
-    candidates = _along_rows(graph.reshape(keys, (*rows, groups * size)), places)
-    positions = _along_rows(places, graph.unpack(graph.apply("topk", candidates, k=count))[1])
-    return graph.pack([_along_rows(x, positions), positions])
+    groups = -(-length // size)
+    keys = _as_integers(traced(x), ctx["largest"])
+    widths = [(0, 0)] * axis + [(0, groups * size - length)]
+    keys = keys.pad(widths, keys.initial_value("maximum")).reshape([*rows, groups, size])
+
+    _, best_groups = keys.reduce("maximum", [axis + 1]).primitive("topk", k=count).unpack()
+    # In their original order, so that the first of equals wins.
+    best_groups = best_groups.primitive("sort", dimensions=(axis,), to_apply=ascending(dtypes.s32))
+    within_group = keys.tracer.iota([*rows, count, size], axis + 1, dtypes.s32)
+    places = (best_groups.unsqueeze(-1) * size + within_group).reshape([*rows, count * size])
+
+    candidates = take_along_clamped(keys.reshape([*rows, groups * size]), places, axis)
+    _, winners = candidates.primitive("topk", k=count).unpack()
+    positions = take_along_clamped(places, winners, axis)
+    return graph.pack([take_along_clamped(traced(x), positions, axis).node, positions.node])
 
 
-def _as_integers(x: Node, is_largest: bool) -> Node:
-    """Whose order is the total order of `x`, or the opposite."""
+def _as_integers(x: Traced, is_largest: bool) -> Traced:
+    """Integers whose order is the total order of `x`, or its opposite."""
     if x.dtype.kind is Kind.FLOAT:
-        bits = graph.apply("bitcast-convert", x, type=TensorType(dtypes.signed(x.dtype.bits), x.shape))
-        x = each("xor", bits, each("and", each("shift-right-arithmetic", bits, x.dtype.bits - 1), bits.dtype.range[1]))
-    return x if is_largest else each("not", x)
-
-
-def _along_rows(x: Node, positions: Node) -> Node:
-    rank = len(x.shape)
-    rows = dict.fromkeys(("operand_batching_dims", "start_indices_batching_dims"), tuple(range(rank - 1)))
-    last = dict.fromkeys(("collapsed_slice_dims", "start_index_map"), (rank - 1,))
-    return graph.apply(
-        "gather",
-        x,
-        positions,
-        slice_sizes=(1,) * rank,
-        index_vector_dim=rank,
-        type=TensorType(x.dtype, positions.shape),
-        module=None,
-        **rows,
-        **last,
-    )
+        bits = x.primitive("bitcast-convert", type=TensorType(dtypes.signed(x.dtype.bits), x.shape))
+        sign_mask = bits >> (x.dtype.bits - 1)
+        x = bits ^ (sign_mask & bits.dtype.range[1])
+    return x if is_largest else ~x
 
 
 @rule("get-tuple-element($whole=tuple)", Label.EXACT)

@@ -1,4 +1,4 @@
-"""HLO's ops that are defined by how they expand to others. Both back ends run the expansion."""
+"""Composites: ops that are defined by their decomposition into others, which both back ends run."""
 
 from tensorglass.tracing.composites import layouts, normalisation, plumbing, random_bits, scaled
 

@@ -4,11 +4,10 @@ import re
 
 import numpy as np
 
-from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.context import OpContext, pick
-from tensorglass.tracing import graph
-from tensorglass.tracing.composites.definition import compound
+from tensorglass.tracing.composites.definition import composite
+from tensorglass.tracing.tracer import Traced
 
 
 def _major_to_minor(ctx: OpContext, type: TensorType) -> tuple[int, ...]:
@@ -21,15 +20,18 @@ def _major_to_minor(ctx: OpContext, type: TensorType) -> tuple[int, ...]:
     return type.layout.minor_to_major[::-1]
 
 
-@compound(
+@composite(
     "bitcast", "The same memory, read with another shape, layout or dtype.", arity=1, infer=lambda ctx: ctx.declared
 )
-def _bitcast(ctx: OpContext, x: Node) -> Node:
-    (source,), target = ctx.tensors, ctx.result
+def _bitcast(ctx: OpContext, x: Traced) -> Traced:
+    (source,) = ctx.tensors
+    target = ctx.result
     ctx.need(source.size * source.dtype.bits == target.size * target.dtype.bits, "as many bits as it gives")
-    x, order = graph.transpose(x, _major_to_minor(ctx, source)), _major_to_minor(ctx, target)
+    memory = x.transpose(_major_to_minor(ctx, source))
+    target_order = _major_to_minor(ctx, target)
     if source.dtype is not target.dtype:
-        parts = target.dtype.bits // source.dtype.bits
-        x = graph.reshape(x, [target.size, parts]) if parts > 1 else x
-        x = graph.apply("bitcast-convert", x, type=TensorType(target.dtype))
-    return graph.transpose(graph.reshape(x, pick(target.shape, order)), np.argsort(order).tolist())
+        parts_per_element = target.dtype.bits // source.dtype.bits
+        if parts_per_element > 1:
+            memory = memory.reshape([target.size, parts_per_element])
+        memory = memory.primitive("bitcast-convert", type=TensorType(target.dtype))
+    return memory.reshape(pick(target.shape, target_order)).transpose(np.argsort(target_order).tolist())

@@ -1,43 +1,36 @@
 """Ops that order work or place it, which on one machine only pass values on. A token becomes an empty tuple."""
 
 from tensorglass.ir import dtypes
-from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import TensorType, Type
 from tensorglass.primitives.attributes import AXES
 from tensorglass.primitives.context import OpContext
-from tensorglass.tracing import graph
-from tensorglass.tracing.composites.definition import compound
-from tensorglass.tracing.reductions import size_as_number
-from tensorglass.tracing.surface import convert
-
-
-def _first(ctx: OpContext, first: Node, *others: Node) -> Node:
-    return graph.apply("copy", first)
+from tensorglass.tracing.composites.definition import composite
+from tensorglass.tracing.tracer import Traced, Tracer
 
 
 def _type_of_first(ctx: OpContext) -> Type:
     return ctx.types[0]
 
 
-compound("add-dependency", "The first operand, once the second is ready.", arity=2, infer=_type_of_first)(_first)
-compound("domain", "The same value, where its sharding changes.", arity=1, infer=_type_of_first)(_first)
+@composite("domain", "The same value, where its sharding changes.", arity=1, infer=_type_of_first)
+@composite("add-dependency", "The first operand, once the second is ready.", arity=2, infer=_type_of_first)
+def _first(ctx: OpContext, first: Traced, *others: Traced) -> Traced:
+    return first.primitive("copy")
 
 
-@compound("after-all", "A token that follows some others.", arity=None, infer=lambda ctx: TensorType(dtypes.token))
-def _after_all(ctx: OpContext, *tokens: Node) -> Node:
-    return graph.apply("tuple")
+@composite("after-all", "A token that follows some others.", arity=None, infer=lambda ctx: TensorType(dtypes.token))
+def _after_all(ctx: OpContext, *tokens: Traced) -> list[Traced]:
+    return []
 
 
-def _only_device(ctx: OpContext) -> Node:
+@composite("partition-id", "The number of this partition: 0.", arity=0, infer=lambda ctx: ctx.result)
+@composite("replica-id", "The number of this replica: 0.", arity=0, infer=lambda ctx: ctx.result)
+def _only_device(ctx: OpContext) -> Traced:
     assert ctx.module
     for name in "replica_count", "num_partitions":
         if getattr(ctx.module.attributes.get(name), "text", "1") != "1":
             raise ctx.error("cannot be run, since the module is for several devices")
-    return graph.constant(0, ctx.result.dtype)
-
-
-for _name in "replica", "partition":
-    compound(f"{_name}-id", f"The number of this {_name}: 0.", arity=0, infer=lambda ctx: ctx.result)(_only_device)
+    return Tracer().constant(0, ctx.result.dtype)
 
 
 def _size_type(ctx: OpContext) -> Type:
@@ -46,6 +39,7 @@ def _size_type(ctx: OpContext) -> Type:
     return TensorType(dtypes.s32)
 
 
-@compound("get-dimension-size", "The size of one axis.", arity=1, attributes={"dimensions": AXES}, infer=_size_type)
-def _dimension_size(ctx: OpContext, x: Node) -> Node:
-    return convert(size_as_number(x.shape[ctx["dimensions"][0]]), dtypes.s32)
+@composite("get-dimension-size", "The size of one axis.", arity=1, attributes={"dimensions": AXES}, infer=_size_type)
+def _dimension_size(ctx: OpContext, x: Traced) -> Traced:
+    (axis,) = ctx["dimensions"]
+    return x.tracer.number(x.shape[axis]).to(dtypes.s32)

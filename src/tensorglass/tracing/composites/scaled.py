@@ -1,24 +1,27 @@
 """Products whose operands come with a scale for each block of elements."""
 
 from tensorglass.ir import dtypes
-from tensorglass.ir.nodes import Node
+from tensorglass.ir.sizes import Size
 from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
-from tensorglass.tracing import graph
-from tensorglass.tracing.composites.definition import compound
-from tensorglass.tracing.surface import convert, each
+from tensorglass.tracing.composites.definition import composite
+from tensorglass.tracing.tracer import Traced
 
 
-def _scaled(ctx: OpContext, x: Node, scales: Node) -> Node:
-    x, scales = convert(x, dtypes.f32), convert(scales, dtypes.f32)
-    if scales.tensor.size == 1:
-        return each("multiply", x, graph.reshape(scales, ()))
-    ctx.need(len(scales.shape) == len(x.shape) and 0 not in scales.shape, "scales of the rank of their operand")
-    blocks = [size for count, extent in zip(scales.shape, x.shape, strict=True) for size in (count, extent // count)]
-    return each("multiply", x, graph.reshape(graph.broadcast(scales, blocks, range(0, len(blocks), 2)), x.shape))
+def _scaled(ctx: OpContext, x: Traced, scales: Traced) -> Traced:
+    x, scales = x.to(dtypes.f32), scales.to(dtypes.f32)
+    if scales.size == 1:
+        return x * scales.reshape(())
+    ctx.need(scales.rank == x.rank and 0 not in scales.shape, "scales of the rank of their operand")
+    # Each axis is split in two: the block, and the position in it.
+    blocked_shape: list[Size] = []
+    for blocks, extent in zip(scales.shape, x.shape, strict=True):
+        blocked_shape += [blocks, extent // blocks]
+    return x * scales.broadcast(blocked_shape, range(0, len(blocked_shape), 2)).reshape(x.shape)
 
 
-@compound("scaled-dot", "The dot of two operands, each times its scales.", arity=4, attributes=OPS["dot"].attributes)
-def _scaled_dot(ctx: OpContext, a: Node, b: Node, a_scales: Node, b_scales: Node) -> Node:
+@composite("scaled-dot", "The dot of two operands, each times its scales.", arity=4, attributes=OPS["dot"].attributes)
+def _scaled_dot(ctx: OpContext, a: Traced, b: Traced, a_scales: Traced, b_scales: Traced) -> Traced:
     axes = {name: ctx[name] for name in ctx.op.attributes}
-    return convert(graph.apply("dot", _scaled(ctx, a, a_scales), _scaled(ctx, b, b_scales), **axes), ctx.result.dtype)
+    product = _scaled(ctx, a, a_scales).primitive("dot", _scaled(ctx, b, b_scales), **axes)
+    return product.to(ctx.result.dtype)

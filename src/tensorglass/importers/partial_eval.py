@@ -30,8 +30,10 @@ _PASSES_ON = ("tuple", "get-tuple-element", "copy", "materialize", "require")
 _MOVES = (*_PASSES_ON, "reshape", "broadcast", "transpose", "slice", "reverse", "concatenate", "pad", "gather")
 
 
-class Known:
-    def __init__(self, assumptions: Assumptions, earlier: "Known | None" = None) -> None:
+class PartialEvaluator:
+    """Evaluates small nodes at compile time, on demand, and remembers the results."""
+
+    def __init__(self, assumptions: Assumptions, earlier: "PartialEvaluator | None" = None) -> None:
         self._assume, self._interpreter = assumptions, Interpreter(Module("", {}, ""))
         self.told: dict[Node, Array] = dict(earlier.told) if earlier else {}
         """What a call has shown of values that depend on data."""

@@ -111,6 +111,11 @@ def test_a_mean_in_half_precision_does_not_overflow():
     assert tg.Tensor.full(1000, 500, np.float16).mean().item() == 500
 
 
+def test_the_variance_of_complex_numbers_is_real():
+    z = (ROW + 1j * ROW[::-1, ::-1]).astype(np.complex64)
+    assert_close(tg.Tensor(z).var(1).numpy(), np.var(z, 1))
+
+
 def test_slices_of_a_symbolic_size_stay_simple(backend):
     b = tg.Builder()
     x = b.parameter("x", "f32[n]")

@@ -23,7 +23,7 @@ from onnx.reference import ReferenceEvaluator
 from packaging.version import Version
 
 import tensorglass as tg
-from tensorglass.formats.onnx import LARGE
+from tensorglass.formats.onnx.reader import LARGE
 from tensorglass_command import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -1,4 +1,4 @@
-"""Reading a program in whichever format it is in."""
+"""Loading a program: reading and decompressing its file, detecting the format, and choosing a module."""
 
 import gc
 import gzip
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorglass.formats import stablehlo
-from tensorglass.formats.hlo.finding import Found, Span, find_modules, resembles_hlo
-from tensorglass.formats.hlo.reader import Progress
+from tensorglass.formats.hlo.finding import Found, TextSpan, find_modules, resembles_hlo
+from tensorglass.formats.hlo.parser import Progress
 from tensorglass.formats.onnx import reader as onnx
 from tensorglass.formats.pt2 import loading as pt2
 from tensorglass.formats.tg.parser import parse_tg
@@ -26,16 +26,19 @@ from tensorglass.ir.weights import DataFile
 from tensorglass.system.forking import after_fork_in_child
 from tensorglass.system.resources import free_memory
 
-_STARTS_AS_TG = re.compile(r"(?:\s|#[^\n]*+)*+(?:tensorglass\s+\d|(?:def|kernel)\s*@|type\s+\w|attributes\s*\{|\Z)")
+_TG_COMMENTS = re.compile(r"(?:\s|#[^\n]*+)*+")
+_STARTS_AS_TG = re.compile(
+    _TG_COMMENTS.pattern + r"(?:tensorglass\s+\d|(?:def|kernel)\s*@|type\s+\w|attributes\s*\{|\Z)"
+)
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7": lzma.open}
 _COMPRESSION_SUFFIXES = {b"\x1f\x8b": ".gz", b"\xfd7": ".xz"}
-_TG_COMMENTS = re.compile(r"(?:\s|#[^\n]*+)*+")
-_PIECE = 4 << 20
+_CHUNK_BYTES = 4 << 20
+_MOST_LISTED = 20
 _FROM_OBJECTS: dict[str, Callable[[Any], Module]] = {
     "ModelProto": onnx.from_model,
     "ExportedProgram": pt2.from_program,
 }
-_pausing: list[bool] = []
+_gc_pauses: list[bool] = []
 """Not empty while a reader has the garbage collector switched off."""
 
 Choice = int | str | None
@@ -43,11 +46,11 @@ Choice = int | str | None
 
 
 class NotAProgram(Error):
-    """For a file of some other kind, which a search of a folder passes over."""
+    """The error for a file of some other kind, which a search of a folder skips."""
 
 
 def is_hlo(module: Module) -> bool:
-    """Whether that is what it was read from."""
+    """Whether a module was parsed from HLO text."""
     place = module.entry.location
     return bool(place and place.source and not _STARTS_AS_TG.match(place.source))
 
@@ -65,14 +68,16 @@ def parse(text: str, *, file: str = "<text>", module: Choice = None) -> Module:
 def load(path: Any, *, module: Choice = None) -> Module:
     """Read a file, which may be compressed. The format is told from the content, not from the name.
 
-    In place of a path it also takes an `onnx.ModelProto`, or a program from `pt2.export`.
+    In place of a path it also takes an `onnx.ModelProto`, or a program from `torch.export`.
     """
     if from_object := _FROM_OBJECTS.get(type(path).__name__):
         return from_object(path)
-    return choose(modules_of(read_bytes(path), os.fspath(path), Path(path)), module, os.fspath(path))
+    found = modules_of(read_bytes(path), os.fspath(path), Path(path))
+    return choose(found, module, os.fspath(path))
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes | DataFile:
+    """The content of a file, decompressed. A large ONNX model is left on disk, as a `DataFile`."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes a path, not {type(path).__name__}")
     with explaining("read", path), open(path, "rb") as file:
@@ -83,8 +88,11 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes | DataFile:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a file, decompressed, with its line ends as they are."""
     data = read_bytes(path)
-    return decode(data.read(0, len(data)) if isinstance(data, DataFile) else data, os.fspath(path))
+    if isinstance(data, DataFile):
+        data = data.read(0, len(data))
+    return decode(data, os.fspath(path))
 
 
 def compression_of(path: str) -> str:
@@ -104,72 +112,94 @@ def first_bytes(path: str, count: int) -> bytes:
 
 
 def read_stream(stream: BinaryIO, file: str, length: int = 0) -> bytes:
-    """It is decompressed, if it is compressed."""
+    """Read a stream to its end, and decompress it if it is gzip or xz. `length` is its size, if that is known."""
     data = _read_within_limits(stream, file, length)
-    if not (opened := _DECOMPRESSORS.get(data[:2])):
+    decompressor = _DECOMPRESSORS.get(data[:2])
+    if not decompressor:
         return data
     try:
-        return _read_within_limits(opened(io.BytesIO(data)), file)
+        return _read_within_limits(decompressor(io.BytesIO(data)), file)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise Error(f"cannot decompress it, and it ends after {len(data):,} bytes: {error}", Location(file)) from None
+        cause = f"cannot decompress it, and it ends after {len(data):,} bytes: {error}"
+        raise Error(cause, Location(file)) from None
 
 
 def _read_within_limits(stream: BinaryIO, file: str, length: int = 0) -> bytes:
-    """Neither a pipe nor a compressed file tells its `length` beforehand."""
-    whole, most = io.BytesIO(), None
-    while whole.write(stream.read(_PIECE)):
-        if (length := max(length, whole.tell())) > SURELY_FREE and length > (most := most or _most_bytes(whole)):
-            cause = f"it has over {most:,} bytes, which is more than can be read"
+    """Read in chunks, and stop at the memory limit. Neither a pipe nor a compressed file tells its length."""
+    content = io.BytesIO()
+    limit = None
+    while content.write(stream.read(_CHUNK_BYTES)):
+        length = max(length, content.tell())
+        if length <= SURELY_FREE:
+            continue
+        limit = limit or _most_bytes(content)
+        if length > limit:
+            cause = f"it has over {limit:,} bytes, which is more than can be read"
             raise Error(cause, Location(file), ["text may have 4 GiB, and a quarter of the free memory"])
-    return whole.getvalue()
+    return content.getvalue()
 
 
 def _most_bytes(start: io.BytesIO) -> int:
-    """A program takes several times the room of its text. An archive holds mostly weights."""
+    """The limit for a file that starts so. A module takes several times the memory of its text, but weights do not."""
     is_archive = start.getbuffer()[: len(pt2.FIRST_BYTES)] == pt2.FIRST_BYTES
     return free_memory() // 2 if is_archive else min(MOST_TEXT_BYTES, free_memory() // 4)
 
 
 def modules_of(data: bytes | DataFile, file: str, path: Path | None, progress: Progress | None = None) -> list[Found]:
+    """The modules in the content of a file, in any format. ONNX's external data is looked for beside `path`."""
     if isinstance(data, DataFile) or data.startswith(onnx.FIRST_BYTE):
-        return [Found((module := onnx.read_onnx(data, file, path)).name, module)]
-    if pt2.is_archive(data):
-        return [Found((module := pt2.read_archive(data, file)).name, module)]
-    text = decode(data, file)
-    del data  # a dump may be large
-    return modules_in(text, file, progress)
+        module = onnx.read_onnx(data, file, path)
+    elif pt2.is_archive(data):
+        module = pt2.read_archive(data, file)
+    else:
+        text = decode(data, file)
+        del data  # a dump may be large
+        return modules_in(text, file, progress)
+    return [Found(module.name, module)]
 
 
 def decode(data: bytes, file: str) -> str:
+    """Decode UTF-8. The error is `NotAProgram` unless the data looks like HLO or `.tg` all the same."""
     try:
         return data.decode("utf-8")
     except UnicodeDecodeError as error:
-        place = Location(file, data.count(b"\n", 0, error.start) + 1)
-        kind = Error if b"HloModule" in data or _STARTS_AS_TG.match(data[: error.start].decode() + "?") else NotAProgram
-        raise kind(f"this is not UTF-8 text: it holds the byte {data[error.start]:#04x}", place) from None
+        cause = f"this is not UTF-8 text: it holds the byte {data[error.start]:#04x}"
+        location = Location(file, data.count(b"\n", 0, error.start) + 1)
+        valid_start = data[: error.start].decode() + "?"  # without the mark, an empty start would pass for `.tg`
+        if b"HloModule" in data or _STARTS_AS_TG.match(valid_start):
+            raise Error(cause, location) from None
+        raise NotAProgram(cause, location) from None
 
 
 def modules_in(text: str, file: str, progress: Progress | None = None) -> list[Found]:
+    """The modules in HLO, StableHLO or `.tg` text. Only HLO can have more than one."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise NotAProgram("there is no program here: it is empty", Location(file))
-    if is_converted := bool(stablehlo.LOOKS_LIKE.match(text)):
-        text, file = stablehlo.to_hlo(text, file), f"{file} (as HLO)"
+    is_stablehlo = stablehlo.LOOKS_LIKE.match(text)
+    if is_stablehlo:
+        text = stablehlo.to_hlo(text, file)
+        file = f"{file} (as HLO)"
     try:
-        with _no_collection():
+        with _gc_paused():
             if _STARTS_AS_TG.match(text):
-                return [Found((module := parse_tg(text, file)).name, module, _span_of_tg(text))]
+                module = parse_tg(text, file)
+                return [Found(module.name, module, _span_of_tg(text))]
             found = list(find_modules(text, file, progress))
-    except Error as refusal:
-        raise refusal.at(Location(file)) from None
+    except Error as error:
+        raise error.at(Location(file)) from None
     except RecursionError:
         raise Error("brackets are nested too deeply", Location(file)) from None
-    if isinstance(error := found[0].module, Error) and not (found[0].name or resembles_hlo(text)):
-        raise NotAProgram("this is not HLO, StableHLO or .tg text", error.location, [f"as HLO, {error.message}"])
-    return [x._replace(span=None) for x in found] if is_converted else found
+    first = found[0]
+    if isinstance(first.module, Error) and not (first.name or resembles_hlo(text)):
+        note = f"as HLO, {first.module.message}"
+        raise NotAProgram("this is not HLO, StableHLO or .tg text", first.module.location, [note])
+    if is_stablehlo:  # the spans are in the converted text, not in the file
+        return [each._replace(span=None) for each in found]
+    return found
 
 
-def _span_of_tg(text: str) -> Span:
+def _span_of_tg(text: str) -> TextSpan:
     """All the text but the comments before it and the lines of comments after it."""
     comments = _TG_COMMENTS.match(text)
     assert comments
@@ -179,49 +209,54 @@ def _span_of_tg(text: str) -> Span:
         if not _TG_COMMENTS.fullmatch(text, line_start, end):
             break
         end = line_start - 1
-    return Span.of(text, comments.end(), max(end, comments.end()))
+    return TextSpan.of(text, comments.end(), max(end, comments.end()))
 
 
 def choose(found: Sequence[Found], choice: Choice, file: str) -> Module:
-    chosen = [x.module for position, x in enumerate(found) if choice in (None, position, x.name)]
-    if len(chosen) != 1:
-        listed = ", ".join(f"{position} ({x.name})" for position, x in enumerate(found[:20])) + ", ..." * (
-            len(found) > 20
-        )
-        cause = f"{len(chosen)} modules are named {choice}" if chosen else f"there is no module {choice}"
-        cause = cause if choice is not None else f"there are {len(found)} modules here"
-        raise Error(cause, Location(file), [f"choose with --module or module=, among {listed}"])
-    if isinstance(chosen[0], Error):
-        raise chosen[0]
-    return chosen[0]
+    """The one module that a choice selects. If that module could not be parsed, its error is raised."""
+    chosen = [each.module for position, each in enumerate(found) if choice in (None, position, each.name)]
+    if len(chosen) == 1:
+        if isinstance(chosen[0], Error):
+            raise chosen[0]
+        return chosen[0]
+    if choice is None:
+        cause = f"there are {len(found)} modules here"
+    elif chosen:
+        cause = f"{len(chosen)} modules are named {choice}"
+    else:
+        cause = f"there is no module {choice}"
+    listed = [f"{position} ({each.name})" for position, each in enumerate(found[:_MOST_LISTED])]
+    if len(found) > _MOST_LISTED:
+        listed.append("...")
+    raise Error(cause, Location(file), [f"choose with --module or module=, among {', '.join(listed)}"])
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Reading makes millions of objects and no garbage, and looking for some would double the time."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector. Parsing makes millions of objects and no garbage, and it would double the time."""
     was_enabled = gc.isenabled()
     if was_enabled:
-        _pausing.append(True)
+        _gc_pauses.append(True)
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
-            _resume_collection()
+            _resume_gc()
 
 
-def _resume_collection() -> None:
-    if _pausing:
-        _pausing.clear()
+def _resume_gc() -> None:
+    if _gc_pauses:
+        _gc_pauses.clear()
         gc.enable()
 
 
-after_fork_in_child(_resume_collection)  # the thread that was reading is not there to do it
+after_fork_in_child(_resume_gc)  # the thread that was reading is not there to do it
 
 
 @contextmanager
 def explaining(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Turn the system's errors about a file into ours."""
+    """Turn an `OSError` into an `Error` that says "cannot <action> it", at this path."""
     try:
         yield
     except OSError as error:

@@ -4,7 +4,7 @@ import os
 import re
 
 from tensorglass.formats.files import compression_of, explaining, is_hlo, modules_in, read_text
-from tensorglass.formats.hlo.finding import Found, Span
+from tensorglass.formats.hlo.finding import Found, TextSpan
 from tensorglass.formats.writing import Format, compressing, program_text, suffixes_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
@@ -26,7 +26,7 @@ class EditedFile:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def format_of(self, found: Found) -> Format:
-        """The format of one of its modules. It is an error if that cannot be written back under this name."""
+        """The format of one of the file's modules. It is an error if that cannot be written back under this name."""
         if not (found.span and isinstance(found.module, Module)):
             raise self._refusal("only HLO and .tg text can be rewritten in place")
         format = Format.HLO if is_hlo(found.module) else Format.TG
@@ -56,8 +56,8 @@ def _readable(modules: list[Found]) -> list[bool]:
     return [isinstance(found.module, Module) for found in modules]
 
 
-def _spliced(text: str, span: Span, module_text: str) -> str:
-    """The new lines get the line ends of the old, and a logger's prefix if those had one."""
+def _spliced(text: str, span: TextSpan, module_text: str) -> str:
+    """Replace a span of a text. The new lines get the line ends of the old, and their log prefix if they had one."""
     pieces = _LINE_END.split(text)
     lines, line_ends = pieces[0::2], pieces[1::2]
     first, last = lines[span.first_line], lines[span.last_line]

@@ -1,4 +1,4 @@
-"""The elements of constants as text. Every value, down to the payload of a NaN, keeps its bits."""
+"""Parsing and printing the elements of constants. Every value, down to a NaN's payload, keeps its bits."""
 
 import math
 import re
@@ -15,12 +15,18 @@ from tensorglass.ir.sizes import Dynamic, as_atom
 from tensorglass.ir.types import TensorType
 
 ELEMENT = re.compile(r"-?nan\(0x[0-9a-fA-F]+\)|[-+]?\.?\w[\w.]*(?:(?<=[eE])[-+][0-9]+)?")
+"""The token of one element: a number, `true`, `false`, or a NaN with its payload."""
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_BOOLEANS = {"true": 1, "false": 0}
 
 
 def from_words(words: Sequence[str], type: TensorType) -> Array:
     """A constant from its elements in row-major order. A complex number takes two words."""
-    dtype, shape = type.dtype, static_shape(type)
-    count = math.prod(shape) * (2 if dtype.kind is Kind.COMPLEX else 1)
+    dtype = type.dtype
+    shape = static_shape(type)
+    count = math.prod(shape)
+    if dtype.kind is Kind.COMPLEX:
+        count *= 2
     if len(words) != count:
         raise Error(f"a constant of type {type} needs {counted(count, 'number')}, but has {len(words)}")
     if dtype.kind in Kind.INEXACT:
@@ -32,9 +38,13 @@ def from_words(words: Sequence[str], type: TensorType) -> Array:
 
 
 def static_shape(type: TensorType) -> list[int]:
-    """A dynamic dimension counts as its bound."""
-    extents = (atom.bound if isinstance(atom := as_atom(extent), Dynamic) else extent for extent in type.shape)
-    shape = [extent for extent in extents if isinstance(extent, int) and extent >= 0]
+    """The shape of the array that holds a constant of this type. A dynamic dimension counts as its bound."""
+    shape = []
+    for extent in type.shape:
+        atom = as_atom(extent)
+        bound = atom.bound if isinstance(atom, Dynamic) else extent
+        if isinstance(bound, int) and bound >= 0:
+            shape.append(bound)
     if len(shape) != type.rank or type.dtype.kind is Kind.OPAQUE:
         raise Error(f"a constant cannot have the type {type}")
     if type.rank > 64 or math.prod(filter(None, shape)) >= 2**56:
@@ -43,30 +53,39 @@ def static_shape(type: TensorType) -> list[int]:
 
 
 def _integer(word: str, dtype: DType) -> int:
-    value = {"true": 1, "false": 0}.get(word, int(word) if re.fullmatch(r"[-+]?[0-9]{1,30}", word) else None)
-    least, greatest = dtype.range
-    if value is not None and (dtype is dtypes.pred or (dtype.name == "u64" and -(2**63) <= value < 0)):
-        return bool(value) if dtype is dtypes.pred else value % 2**64  # as XLA reads them
-    if value is None or not least <= value <= greatest:
-        raise Error(f"{word} is not a value of {dtype}")
-    return value
+    value = int(word) if _INTEGER.fullmatch(word) else _BOOLEANS.get(word)
+    if value is not None:
+        # As in XLA, any integer is a pred, and a negative u64 wraps around.
+        if dtype is dtypes.pred:
+            return bool(value)
+        if dtype.name == "u64" and -(2**63) <= value < 0:
+            return value % 2**64
+        least, greatest = dtype.range
+        if least <= value <= greatest:
+            return value
+    raise Error(f"{word} is not a value of {dtype}")
 
 
 def _floats(words: Sequence[str], dtype: DType) -> Array:
+    """Parse decimal numbers, each correctly rounded to the dtype."""
     try:
         wide = np.array([float(word.partition("(")[0]) for word in words], np.float64)
     except ValueError as error:
-        raise Error(f"{str(error).partition(': ')[2]} is not a value of {dtype}") from None
-    for position in _near_ties(wide, dtype).tolist():  # digits that an f64 has no room for decide these
+        quoted_word = str(error).partition(": ")[2]
+        raise Error(f"{quoted_word} is not a value of {dtype}") from None
+    # Rounding by way of an f64 rounds twice, which can be wrong near a tie. Rounding to odd first cannot.
+    for position in _near_ties(wide, dtype).tolist():
         wide[position] = dtypes.odd_double(Decimal(words[position].partition("(")[0]))
     with np.errstate(all="ignore"):
         values = wide.astype(dtype.numpy)
     for position in np.flatnonzero(np.isnan(wide)).tolist():
-        if payload := words[position].partition("(")[2]:
-            bits, mask = _bits(values), _mantissa_mask(dtype)
-            if not 0 < int(payload[:-1], 16) <= mask:
+        if digits := words[position].partition("(")[2].removesuffix(")"):
+            payload = int(digits, 16)
+            mask = _mantissa_mask(dtype)
+            if not 0 < payload <= mask:
                 raise Error(f"{words[position]} is not a value of {dtype}")
-            bits[position] = int(bits[position]) & ~mask | int(payload[:-1], 16)
+            bits = _bits(values)
+            bits[position] = int(bits[position]) & ~mask | payload
     return values
 
 
@@ -88,11 +107,13 @@ def _mantissa_mask(dtype: DType) -> int:
 
 
 def to_text(value: Array, opening: str, closing: str) -> str:
-    """The elements, nested in the given brackets."""
+    """Print the elements of an array, nested in the given brackets."""
     items = _words(np.ascontiguousarray(value).reshape(-1))
     for axis in reversed(range(value.ndim)):
-        length, groups = value.shape[axis], range(math.prod(value.shape[:axis]))
-        items = [opening + ", ".join(items[g * length : (g + 1) * length]) + closing for g in groups]
+        length = value.shape[axis]
+        row_count = math.prod(value.shape[:axis])
+        rows = (items[row * length : (row + 1) * length] for row in range(row_count))
+        items = [opening + ", ".join(row) + closing for row in rows]
     return items[0]
 
 
@@ -105,16 +126,22 @@ def _words(flat: Array) -> list[str]:
         return [str(element).lower() for element in flat.tolist()]
     with np.errstate(all="ignore"):
         wide = flat.astype(np.float64)
-        words = [str(element) for element in (flat if dtype.bits > 16 else flat.astype(np.float32))]
+        at_least_f32 = flat if dtype.bits > 16 else flat.astype(np.float32)
+        words = [str(element) for element in at_least_f32]
         read_back = np.array([float(word) for word in words], np.float64).astype(dtype.numpy)
     # The shortest digits of an f32 can go astray in a reader that goes by way of an f64, as XLA's does.
     for position in np.flatnonzero(_bits(read_back) != _bits(flat)):
         exact = float(wide[position])
-        words[position] = _nan_text(exact, int(_bits(flat)[position]), dtype) if math.isnan(exact) else repr(exact)
+        if math.isnan(exact):
+            words[position] = _nan_text(exact, int(_bits(flat)[position]), dtype)
+        else:
+            words[position] = repr(exact)
     return words
 
 
 def _nan_text(value: float, bits: int, dtype: DType) -> str:
     mask = _mantissa_mask(dtype)
-    is_usual = bits & mask == int(_bits(_floats(["nan"], dtype))[0]) & mask
-    return ("-nan" if math.copysign(1, value) < 0 else "nan") + ("" if is_usual else f"({bits & mask:#x})")
+    payload = bits & mask
+    default_payload = int(_bits(_floats(["nan"], dtype))[0]) & mask
+    word = "-nan" if math.copysign(1, value) < 0 else "nan"
+    return word if payload == default_payload else f"{word}({payload:#x})"

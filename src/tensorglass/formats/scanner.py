@@ -1,4 +1,4 @@
-"""A position in a text, with the small steps that both readers are made of."""
+"""The scanner that the recursive-descent parsers of HLO, `.tg` and pattern text are built on."""
 
 import re
 from collections.abc import Callable
@@ -11,11 +11,15 @@ T = TypeVar("T")
 
 INTEGER = re.compile(r"-?[0-9]{1,30}(?![0-9])")
 _NEXT_WORD = re.compile(r"[\w.%@-]{1,30}|.", re.DOTALL)
-_UNFINISHED = re.compile(r"[^\n]{1,200}+(?<!})\Z")
+_UNFINISHED_LAST_LINE = re.compile(r"[^\n]{1,200}+(?<!})\Z")
 
 
 class Scanner:
-    """Each step first passes over the blanks and comments that `blank` matches."""
+    """A position in a text, with methods that consume tokens and make located errors.
+
+    There is no token stream: the parser says which string or pattern it wants next. Each method
+    first skips the white space and comments that `blank` matches.
+    """
 
     def __init__(self, text: str, file: str, blank: re.Pattern[str]) -> None:
         self.text = text
@@ -36,23 +40,28 @@ class Scanner:
         return self.skip() == len(self.text)
 
     def sees(self, token: str) -> bool:
+        """Whether the token comes next. It is not consumed."""
         return self.text.startswith(token, self.skip())
 
     def accept(self, token: str) -> bool:
+        """Consume the token if it comes next, and return whether it did."""
         if found := self.sees(token):
             self.position += len(token)
         return found
 
     def expect(self, token: str, purpose: str = "") -> None:
+        """Consume a token that must come next. `purpose` follows it in the error."""
         if not self.accept(token):
             raise self.expected(f"'{token}' {purpose}".rstrip())
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Consume what the pattern matches next, if it matches."""
         if found := pattern.match(self.text, self.skip()):
             self.position = found.end()
         return found
 
     def need(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        """Consume a pattern that must match next. `what` names it in the error."""
         if found := self.match(pattern):
             return found
         raise self.expected(what)
@@ -61,7 +70,7 @@ class Scanner:
         return int(self.need(INTEGER, "an integer")[0])
 
     def items(self, item: Callable[[], T], closing: str) -> tuple[T, ...]:
-        """Items separated by commas, up to and including the closing bracket."""
+        """Parse a comma-separated list, up to and including its closing bracket."""
         found: list[T] = []
         while not self.accept(closing):
             found.append(item())
@@ -70,6 +79,7 @@ class Scanner:
         return tuple(found)
 
     def location(self, position: int | None = None) -> Location:
+        """The line and column of a position, by default that of the next token."""
         position = self.skip() if position is None else position
         # Counting on from the last request keeps a whole file linear.
         self._line += self.text.count("\n", self._counted_to, position)
@@ -78,15 +88,19 @@ class Scanner:
         return Location(self.file, self._line, position - self.text.rfind("\n", 0, position), self.text)
 
     def error(self, cause: str, position: int | None = None) -> Error:
-        """One on a last line that has no end is most likely due to a cut."""
-        position = self.skip() if position is None else position
-        is_last = _UNFINISHED.match(self.text, position)
-        return Error(cause + "; the text ends here, so is it truncated?" * bool(is_last), self.location(position))
+        """A syntax error at a position. On an unfinished last line, it suggests that the text is truncated."""
+        if position is None:
+            position = self.skip()
+        if _UNFINISHED_LAST_LINE.match(self.text, position):
+            cause += "; the text ends here, so is it truncated?"
+        return Error(cause, self.location(position))
 
     def expected(self, what: str) -> Error:
+        """The error for a next token that is not `what`."""
         if found := _NEXT_WORD.match(self.text, self.skip()):
             return self.error(f"expected {what}, but found '{found[0]}'")
         return self.truncated(what)
 
     def truncated(self, what: str) -> Error:
+        """The error for a text that ends before `what`."""
         return self.error(f"the text ends here, before {what}; is it truncated?", len(self.text.rstrip()))

@@ -8,11 +8,17 @@ from tensorglass.ir.locations import Location
 from tensorglass.system.forking import import_lazily
 
 LOOKS_LIKE = re.compile(
-    r'(?:\s|//[^\n]*+)*+(?:#\w+\s*=\s*(?:loc|#)|"?(?:builtin\.)?module\b\s*(?:@|attributes|"|\{\s*(?:func|sdy))|func\.func\b)'
+    r"(?:\s|//[^\n]*+)*+"
+    r"(?:#\w+\s*=\s*(?:loc|#)"  # the alias of a location or an attribute
+    r'|"?(?:builtin\.)?module\b\s*(?:@|attributes|"|\{\s*(?:func|sdy))'
+    r"|func\.func\b)"
 )
+"""The start of MLIR text."""
+_DIAGNOSTIC = re.compile(r":(\d{1,9}):(\d{1,9}): error: (.*)")
 
 
 def to_hlo(text: str, file: str) -> str:
+    """Convert StableHLO text to HLO text, with jaxlib's converter."""
     try:
         extra("jaxlib", "reading StableHLO")
     except Error as error:
@@ -22,10 +28,15 @@ def to_hlo(text: str, file: str) -> str:
     try:
         computation = bridge.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=False)
     except RuntimeError as error:
-        found = re.search(r":(\d{1,9}):(\d{1,9}): error: (.*)", str(error))
-        if found and int(found[1]) <= text.count("\n") + 1:
-            raise Error(
-                f"JAX cannot read this StableHLO: {found[3]}", Location(file, int(found[1]), int(found[2]), text)
-            ) from None
-        raise Error(f"JAX cannot read this StableHLO: {' '.join(str(error).split())[:300]}", Location(file)) from None
+        cause, location = _diagnostic(str(error), text, file)
+        raise Error(f"JAX cannot read this StableHLO: {cause}", location) from None
     return str(computation.as_hlo_text(print_large_constants=True))
+
+
+def _diagnostic(message: str, text: str, file: str) -> tuple[str, Location]:
+    """The cause and the place in one of MLIR's messages. A line beyond the text is one of some other file."""
+    if found := _DIAGNOSTIC.search(message):
+        line, column, cause = found.groups()
+        if int(line) <= text.count("\n") + 1:
+            return cause, Location(file, int(line), int(column), text)
+    return " ".join(message.split())[:300], Location(file)

@@ -68,6 +68,7 @@ class Suffixes(NamedTuple):
         return _FORMATS.get(self.content)
 
     def admit(self, format: Format) -> bool:
+        """Whether a file of this name may have content of this format."""
         if self.content in _TEXT_SUFFIXES:
             return format not in _BINARY_FORMATS
         return not self.content or self.format is format
@@ -84,11 +85,9 @@ def suffixes_of(path: FilePath) -> Suffixes:
         return own
     target_name = Path(os.path.realpath(path)).name
     target = _suffixes_in(target_name)
-    if any(own) and any(target) and own != target:
-        if own.compression != target.compression or not (own.format or target.format):
-            raise _disagreement(path, target_name)
-        if not (target.admit(own.format) if own.format else target.format and own.admit(target.format)):
-            raise _disagreement(path, target_name)
+    if any(own) and any(target) and not _agree(own, target):
+        cause = f"it is a link to {target_name}, whose suffix says another format"
+        raise Error(cause, Location(os.fspath(path)))
     return own if own.format or not any(target) else target
 
 
@@ -100,8 +99,14 @@ def _suffixes_in(name: str) -> Suffixes:
     return Suffixes(suffix if suffix in _KNOWN_SUFFIXES else "", compression)
 
 
-def _disagreement(path: FilePath, target_name: str) -> Error:
-    return Error(f"it is a link to {target_name}, whose suffix says another format", Location(os.fspath(path)))
+def _agree(link: Suffixes, target: Suffixes) -> bool:
+    if link.compression != target.compression:
+        return False
+    if link.format:
+        return target.admit(link.format)
+    if target.format:
+        return link.admit(target.format)
+    return link == target
 
 
 def format_for(path: FilePath, choices: Sequence[Format]) -> Format:
@@ -117,7 +122,8 @@ def format_for(path: FilePath, choices: Sequence[Format]) -> Format:
 
 def program_format(module: Module, path: FilePath, default: Format) -> Format:
     """The format in which a module is written to a path: `.tg` or HLO."""
-    format = format_for(path, [default, Format.HLO if default is Format.TG else Format.TG])
+    other = Format.HLO if default is Format.TG else Format.TG
+    format = format_for(path, [default, other])
     if format is Format.HLO and is_foreign(module):
         cause = "an imported model is written as .tg text, so name the output accordingly"
         raise Error(cause, Location(os.fspath(path)))
@@ -125,6 +131,7 @@ def program_format(module: Module, path: FilePath, default: Format) -> Format:
 
 
 def program_text(module: Module, format: Format) -> str:
+    """The text of a module in either format, with all its constants."""
     return module.hlo() if format is Format.HLO else module.text(constants=True)
 
 
@@ -144,7 +151,7 @@ def save(module: Module, path: FilePath) -> None:
 
 @contextmanager
 def writing(path: FilePath, format: Format) -> Iterator[BinaryIO]:
-    """A user's file, to be filled with content of this format. Its name decides whether that is compressed."""
+    """Open a user's file for content of this format. Its name decides whether that is compressed."""
     format_for(path, [format])
     with compressing(path, suffixes_of(path).compression) as file:
         yield file
@@ -152,7 +159,7 @@ def writing(path: FilePath, format: Format) -> Iterator[BinaryIO]:
 
 @contextmanager
 def compressing(path: FilePath, compression: str) -> Iterator[BinaryIO]:
-    """A user's file, with the compression that has this suffix, or with none."""
+    """Open a user's file for writing, with the compression that has this suffix, or with none."""
     need_writable(path)
     is_stream = _is_stream(path)
     if not (compression or is_stream):
@@ -191,7 +198,7 @@ def need_writable(path: FilePath) -> None:
 
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A regular file that takes the place of `path` only once it is whole."""
+    """Write a regular file atomically: it takes the place of `path` only once it is whole."""
     with explaining("write", path):
         target = Path(os.path.realpath(path))
         draft = target.with_name(f".{uuid.uuid4().hex}.partial")

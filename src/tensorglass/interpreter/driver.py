@@ -1,4 +1,4 @@
-"""Running functions on a stack of our own, so that recursion can go far deeper than Python's."""
+"""A trampoline that runs functions on an explicit stack, so that recursion can go far deeper than Python's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,23 +9,30 @@ from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.primitives.context import Jump
 
 DEEPEST_STACK = 1_000_000
-"""In unfinished calls. One that is the last thing its function does is not counted."""
+"""The limit on unfinished calls. Tail calls do not count."""
 
 Steps = Sequence[tuple[Node, Sequence[Node]]]
-"""Each node, with the operands that it is the last to use."""
+"""The nodes of a function in order, each with the operands that are dead after it."""
 
 
-class _Frame:
-    __slots__ = ("result", "steps", "values", "waiting")
+class _CallFrame:
+    """An unfinished call: its live values, its remaining steps, and the node that awaits a callee's result."""
+
+    __slots__ = ("pending", "result", "steps", "values")
 
     def __init__(self, function: Function, steps: Steps, arguments: Sequence[Any]) -> None:
         self.values = dict(zip(function.parameters, arguments, strict=True))
         self.steps = iter(steps)
-        self.result = self.waiting = function.result
+        self.result = function.result
+        self.pending = function.result
 
 
 class Driver(ABC):
-    """Follows calls, branches and loops. What a single node computes is left to `evaluate`."""
+    """The control flow of a program: calls, branches and loops. A subclass evaluates single nodes.
+
+    A node that needs a call returns a `Jump` instead of recursing. The stack holds the suspended
+    frames, and the continuations (`Jump.then`) that turn a callee's result into a value or another jump.
+    """
 
     def __init__(self) -> None:
         self.steps: dict[Function, Steps] = {}
@@ -35,24 +42,28 @@ class Driver(ABC):
         """The value of a node, or the `Jump` that will give it."""
 
     def shortcut(self, function: Function) -> Callable[[Sequence[Any]], Any] | None:
-        """A way to run a whole function at once, if there is one."""
+        """A callable that runs the whole function at once, such as its native code, if there is one."""
         return None
 
     def call(self, function: Function, *arguments: Any) -> Any:
-        stack: list[_Frame | Callable[[Any], Any]] = []
+        """Run a function to its end, and return its result."""
+        stack: list[_CallFrame | Callable[[Any], Any]] = []
         value: Any = Jump(function, arguments)
         while True:
             if isinstance(value, Jump):
                 value = self._enter(value, stack)
-            elif not stack:
+                continue
+            if not stack:
                 return value
-            elif isinstance(top := stack.pop(), _Frame):
-                top.values[top.waiting] = value
+            top = stack.pop()
+            if isinstance(top, _CallFrame):
+                top.values[top.pending] = value
                 value = self._advance(top, stack)
             else:
                 value = top(value)
 
     def _enter(self, jump: Jump, stack: list[Any]) -> Any:
+        """Start a call, and return its result or its first jump."""
         function = jump.function
         if jump.then:
             stack.append(jump.then)
@@ -62,18 +73,18 @@ class Driver(ABC):
             raise Error(f"calls are nested more than {DEEPEST_STACK:,} deep", function.location)
         if function not in self.steps:
             self.steps[function] = _steps_of(function)
-        return self._advance(_Frame(function, self.steps[function], jump.arguments), stack)
+        return self._advance(_CallFrame(function, self.steps[function], jump.arguments), stack)
 
-    def _advance(self, frame: _Frame, stack: list[Any]) -> Any:
-        """Go on to the end of a function, or to its next jump."""
+    def _advance(self, frame: _CallFrame, stack: list[Any]) -> Any:
+        """Run a frame to its result or its next jump. It is pushed back unless that jump is a tail call."""
         values = frame.values
-        for node, finished in frame.steps:
+        for node, dead_operands in frame.steps:
             value = self.evaluate(node, *[values[operand] for operand in node.operands])
-            for operand in finished:
+            for operand in dead_operands:
                 del values[operand]
             if isinstance(value, Jump):
                 if node is not frame.result:
-                    frame.waiting = node
+                    frame.pending = node
                     stack.append(frame)
                 return value
             values[node] = value
@@ -81,7 +92,12 @@ class Driver(ABC):
 
 
 def _steps_of(function: Function) -> Steps:
+    """Drop dead code and compute liveness, so that each value is freed after its last use."""
     needed = set(post_order([function.result], set(function.parameters)))
     nodes = [node for node in function.nodes if node in needed]
     last_user = {operand: node for node in nodes for operand in node.operands}
-    return [(node, [x for x in set(node.operands) if last_user[x] is node]) for node in nodes]
+    steps = []
+    for node in nodes:
+        dead_operands = [operand for operand in set(node.operands) if last_user[operand] is node]
+        steps.append((node, dead_operands))
+    return steps

@@ -29,33 +29,43 @@ class Interpreter(Driver):
         self.module = specialise(module, self.sizes)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
-        op, ctx = OPS[node.op], _Evaluation(node, self)
+        op = OPS[node.op]
+        ctx = _Evaluation(node, self)
         if op.category is Category.STRUCTURE:
             return op.reference(ctx, *operands)
         with np.errstate(all="ignore"):  # overflow and NaN are results here, not accidents
             return map_parts(op.reference(ctx, *operands), np.asarray)
 
     def map(self, function: Function, *arrays: Array) -> tuple[Array, ...]:
+        """Apply a function of scalars to each element of some arrays: in one call, if all its ops broadcast."""
         shape = arrays[0].shape
-        if all(map(_works_on_arrays, function.nodes)):
-            results = self.call(function, *arrays)
-            return tuple(np.broadcast_to(x, shape) for x in (results if isinstance(results, tuple) else [results]))
+        if all(map(_broadcasts, function.nodes)):
+            results = _as_tuple(self.call(function, *arrays))
+            return tuple(np.broadcast_to(result, shape) for result in results)
         outputs = tuple(np.empty(shape, type.dtype.numpy) for type in tensors_in(function.result.type))
         for index in np.ndindex(*shape):
-            results = self.call(function, *(np.asarray(array[index]) for array in arrays))
-            for output, value in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
-                output[index] = value
+            scalars = [np.asarray(array[index]) for array in arrays]
+            results = _as_tuple(self.call(function, *scalars))
+            for output, result in zip(outputs, results, strict=True):
+                output[index] = result
         return outputs
 
 
-def _works_on_arrays(node: Node) -> bool:
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _broadcasts(node: Node) -> bool:
     """Whether a node on scalars can be given whole arrays, which NumPy then broadcasts."""
     is_plumbing = node.op in ("parameter", "constant", "tuple", "get-tuple-element")
     is_scalar = all(type.rank == 0 for type in tensors_in(node.type))
-    return is_scalar and (is_plumbing or (node.op in OPS and OPS[node.op].category is Category.ELEMENTWISE))
+    is_elementwise = node.op in OPS and OPS[node.op].category is Category.ELEMENTWISE
+    return is_scalar and (is_plumbing or is_elementwise)
 
 
 class _Evaluation(Evaluation):
+    """The context that an op's reference is given, through which it calls back into the interpreter."""
+
     def __init__(self, node: Node, interpreter: Interpreter) -> None:
         super().__init__(node, interpreter.module)
         self._interpreter = interpreter

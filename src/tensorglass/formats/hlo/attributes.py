@@ -1,4 +1,4 @@
-"""HLO's spellings of the attributes that we interpret."""
+"""Parsing and printing the HLO attributes that we interpret. All others are kept verbatim."""
 
 import re
 from collections.abc import Callable
@@ -17,81 +17,108 @@ _CALLEES = {
 }
 
 
-class _Spelling(NamedTuple):
+class _AttributeSyntax(NamedTuple):
+    """The parser and the printer of one form of attribute."""
+
     read: Callable[[str], Any]
     """Raises ValueError for text of another form."""
     write: Callable[[Any], str]
 
 
-def _whole(pattern: str, text: str) -> re.Match[str]:
+def _fullmatch(pattern: str, text: str) -> re.Match[str]:
     if found := re.fullmatch(pattern, text.strip(), re.DOTALL):
         return found
     raise ValueError(text)
 
 
 def _in_braces(text: str) -> str:
-    return re.sub(COMMENT, "", _whole(r"\{(.*)\}", text)[1]).strip()
+    inside = _fullmatch(r"\{(.*)\}", text)[1]
+    return re.sub(COMMENT, "", inside).strip()
 
 
-def _list_of(item: _Spelling, separator: str = ",") -> _Spelling:
-    return _Spelling(
-        lambda text: tuple(map(item.read, inside.split(","))) if (inside := _in_braces(text)) else (),
-        lambda values: "{" + separator.join(map(item.write, values)) + "}",
-    )
+def _list_of(item: _AttributeSyntax, separator: str = ",") -> _AttributeSyntax:
+    def read(text: str) -> tuple[Any, ...]:
+        inside = _in_braces(text)
+        return tuple(map(item.read, inside.split(","))) if inside else ()
+
+    def write(values: tuple[Any, ...]) -> str:
+        return "{" + separator.join(map(item.write, values)) + "}"
+
+    return _AttributeSyntax(read, write)
+
+
+def _read_flag(text: str) -> bool:
+    return _fullmatch("true|false", text)[0] == "true"
+
+
+def _read_reference(text: str) -> Reference:
+    return Reference(_fullmatch(f"%?({NAME}):?", text)[1])
 
 
 def _read_range(text: str) -> tuple[int, ...]:
-    return tuple(map(int, _whole(r"\[([^:]+):([^:]+)(?::([^:]+))?\]", text).groups("1")))
+    """Parse `[start:limit]` or `[start:limit:stride]`."""
+    found = _fullmatch(r"\[([^:]+):([^:]+)(?::([^:]+))?\]", text)
+    return tuple(map(int, found.groups(default="1")))
 
 
 def _write_range(bounds: tuple[int, int, int]) -> str:
-    return "[" + ":".join(map(str, bounds[:2] if bounds[2] == 1 else bounds)) + "]"
+    start, limit, stride = bounds
+    return f"[{start}:{limit}]" if stride == 1 else f"[{start}:{limit}:{stride}]"
 
 
 def _read_padding(text: str) -> tuple[tuple[int, ...], ...]:
-    axes = (_whole(r"(-?\d+)_(-?\d+)(?:_(-?\d+))?", axis) for axis in text.split("x"))
+    """Parse `low_high` or `low_high_interior` for each axis, as in `1_1x0_2_1`."""
+    axes = (_fullmatch(r"(-?\d+)_(-?\d+)(?:_(-?\d+))?", axis) for axis in text.split("x"))
     return tuple(tuple(map(int, axis.groups("0"))) for axis in axes)
 
 
 def _write_padding(padding: tuple[tuple[int, ...], ...]) -> str:
-    shown = 3 if any(any(axis[2:]) for axis in padding) else 2
+    has_interior = any(any(axis[2:]) for axis in padding)
+    shown = 3 if has_interior else 2
     return "x".join("_".join(map(str, axis[:shown])) for axis in padding)
 
 
 def _read_window(text: str) -> dict[str, Any]:
+    """Parse a window such as `{size=3x3 stride=2x2 pad=0_1x0_1}`."""
     window: dict[str, Any] = {}
     for field in _in_braces(text).split():
-        name, value = _whole(rf"({'|'.join(WINDOW_FIELDS)})=(.+)", field).groups()
-        is_pad = name == "pad"
-        window[name] = tuple(x[:2] for x in _read_padding(value)) if is_pad else tuple(map(int, value.split("x")))
+        name, value = _fullmatch(rf"({'|'.join(WINDOW_FIELDS)})=(.+)", field).groups()
+        if name == "pad":
+            window[name] = tuple((low, high) for low, high, _ in _read_padding(value))
+        else:
+            window[name] = tuple(map(int, value.split("x")))
     return window
 
 
 def _write_window(window: dict[str, Any]) -> str:
-    fields = (f"{k}={_write_padding(v) if k == 'pad' else 'x'.join(map(str, v))}" for k, v in window.items() if v)
+    fields = []
+    for name, values in window.items():
+        if values:
+            text = _write_padding(values) if name == "pad" else "x".join(map(str, values))
+            fields.append(f"{name}={text}")
     return "{" + " ".join(fields) + "}"
 
 
 def identifier(name: str) -> str:
-    """A name that XLA accepts."""
+    """Turn any name into one that XLA's lexer accepts."""
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
     return name if re.match(r"[A-Za-z_]", name) else f"_{name}"
 
 
-_INTEGER = _Spelling(int, str)
-_FUNCTION = _Spelling(lambda text: Reference(_whole(f"%?({NAME}):?", text)[1]), lambda r: f"%{identifier(r.name)}")
-_SPELLINGS = {
-    Form.FLAG: _Spelling(lambda text: _whole("true|false", text)[0] == "true", lambda flag: str(flag).lower()),
+_INTEGER = _AttributeSyntax(int, str)
+_FUNCTION = _AttributeSyntax(_read_reference, lambda callee: f"%{identifier(callee.name)}")
+_SYNTAX = {
+    Form.FLAG: _AttributeSyntax(_read_flag, lambda flag: str(flag).lower()),
     Form.INTEGER: _INTEGER,
-    Form.NUMBER: _Spelling(float, repr),
+    Form.NUMBER: _AttributeSyntax(float, repr),
     Form.INTEGERS: _list_of(_INTEGER),
     Form.SIZES: _list_of(_INTEGER),
-    Form.WORD: _Spelling(str, str),
+    Form.WORD: _AttributeSyntax(str, str),
     Form.FUNCTION: _FUNCTION,
     Form.FUNCTIONS: _list_of(_FUNCTION, ", "),
-    Form.SLICES: _list_of(_Spelling(_read_range, _write_range), ", "),
-    Form.PADDING: _Spelling(_read_padding, _write_padding),
-    Form.WINDOW: _Spelling(_read_window, _write_window),
+    Form.SLICES: _list_of(_AttributeSyntax(_read_range, _write_range), ", "),
+    Form.PADDING: _AttributeSyntax(_read_padding, _write_padding),
+    Form.WINDOW: _AttributeSyntax(_read_window, _write_window),
 }
 
 
@@ -101,31 +128,34 @@ def _form(op: str, name: str) -> Form | None:
 
 
 def callee_form(op: str, name: str) -> Form | None:
-    """That of an attribute which names computations."""
-    return form if (form := _form(op, name)) in (Form.FUNCTION, Form.FUNCTIONS) else None
+    """The form of an attribute that names computations, or None for any other attribute."""
+    form = _form(op, name)
+    return form if form in (Form.FUNCTION, Form.FUNCTIONS) else None
 
 
 def read_attribute(op: str, name: str, text: str) -> Any:
-    """What we do not interpret, or cannot, is kept as it was written. `check` reports the latter."""
-    if (form := _form(op, name)) in _SPELLINGS:
-        assert form
+    """Parse the value of an attribute. An unknown or malformed one stays `Verbatim`, and `check` reports the latter."""
+    form = _form(op, name)
+    if form is not None and form in _SYNTAX:
         with suppress(ValueError):
-            return _SPELLINGS[form].read(text)
+            return _SYNTAX[form].read(text)
     return Verbatim(text)
 
 
 def readings_of(text: str) -> list[Any]:
-    """Each value that the reader may make of an attribute's text. Which it does depends on the op and the name."""
+    """Every value that `read_attribute` could make of this text, for some op and attribute name."""
     readings = [Verbatim(text)]
-    for spelling in _SPELLINGS.values():
+    for syntax in _SYNTAX.values():
         with suppress(ValueError):
-            readings.append(spelling.read(text))
+            readings.append(syntax.read(text))
     return readings
 
 
 def write_attribute(op: str, name: str, value: Any) -> str | None:
-    """None for a value that HLO has no spelling for."""
+    """Print the value of an attribute, or return None if HLO has no syntax for it."""
     if isinstance(value, Verbatim):
         return value.text
     form = _form(op, name)
-    return _SPELLINGS[form].write(value) if form and form in _SPELLINGS and form.admits(value) else None
+    if form is not None and form in _SYNTAX and form.admits(value):
+        return _SYNTAX[form].write(value)
+    return None

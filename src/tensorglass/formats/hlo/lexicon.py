@@ -1,4 +1,4 @@
-"""Reading the small parts of HLO text: types, constants, and the values of attributes."""
+"""The lexer of HLO text, whose tokens include whole types, constants and attribute values."""
 
 import re
 from typing import Any
@@ -18,8 +18,9 @@ BLANK = rf"(?:\s++|{COMMENT})*+"
 STRING = r""""(?:[^"\\]++|\\(?s:.))*+"|'(?:[^'\\\n]++|\\.)*+'"""
 _COMMENT = re.compile(COMMENT)
 _TENSOR = re.compile(
-    rf"([a-z]\w*+)\s*+\[((?:[^\]/]++|{COMMENT})*+)\]"
-    rf"(?:\s*+\{{((?:[\d,\s]++|{COMMENT})*+)(?::((?:[^{{}}]++|\{{[^{{}}]*+\}})*+))?\}})?"
+    rf"([a-z]\w*+)\s*+\[((?:[^\]/]++|{COMMENT})*+)\]"  # the dtype and the shape
+    rf"(?:\s*+\{{((?:[\d,\s]++|{COMMENT})*+)"  # the layout's order of axes
+    r"(?::((?:[^{}]++|\{[^{}]*+\})*+))?\})?"  # and its details, such as tiles
 )
 _BUFFER = re.compile(r"b\s*\((?=\s*\w+\s*\[)")
 _EXTENT = re.compile(r"\?|(<=)?\s*([0-9]{1,19})")
@@ -32,17 +33,21 @@ _BARE_VALUE = re.compile(rf"""(?:{STRING}|[^\s,"()\[\]{{}}/]|[ \t]++(?!{_SOMETHI
 
 
 class Lexicon(Scanner):
+    """A scanner that knows HLO's types, literals and attribute values."""
+
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text, file, re.compile(BLANK))
         self.types: dict[str, Type] = {}
-        """By their text. A dump repeats a few types many times."""
+        """A cache of types by their text. A dump repeats a few types many times."""
 
     def type(self) -> Type:
-        if (type := self.optional_type()) is UNKNOWN:
+        type = self.optional_type()
+        if type is UNKNOWN:
             raise self.expected("a type")
         return type
 
     def optional_type(self) -> Type:
+        """Parse a type if one comes next, and otherwise return `UNKNOWN`."""
         if found := self.match(_TENSOR):
             if found[0] not in self.types:
                 self.types[found[0]] = self._tensor_type(found)
@@ -51,27 +56,35 @@ class Lexicon(Scanner):
             inner = self.type()
             self.expect(")")
             return BufferType(inner)
-        return TupleType(self.items(self.type, ")")) if self.accept("(") else UNKNOWN
+        if self.accept("("):
+            return TupleType(self.items(self.type, ")"))
+        return UNKNOWN
 
     def _tensor_type(self, found: re.Match[str]) -> TensorType:
-        name, extents, order, details = found.groups()
-        if name not in DTYPES:
-            raise self.error(f"{name} is not a dtype", found.start())
-        extents = _COMMENT.sub("", extents).strip()
-        shape = tuple(self._extent(text.strip(), found.start(2)) for text in extents.split(",")) if extents else ()
+        dtype_name, shape_text, order, details = found.groups()
+        if dtype_name not in DTYPES:
+            raise self.error(f"{dtype_name} is not a dtype", found.start())
+        shape_text = _COMMENT.sub("", shape_text).strip()
+        extents = shape_text.split(",") if shape_text else []
+        shape = tuple(self._extent(extent.strip(), found.start(2)) for extent in extents)
         if order is None:
-            return TensorType(DTYPES[name], shape)
-        axes = tuple(map(int, re.findall(r"\d{1,9}", _COMMENT.sub("", order))))
-        return TensorType(DTYPES[name], shape, Layout(axes, " ".join(_COMMENT.sub("", details or "").split())))
+            return TensorType(DTYPES[dtype_name], shape)
+        axes = re.findall(r"\d{1,9}", _COMMENT.sub("", order))
+        detail_words = _COMMENT.sub("", details or "").split()
+        layout = Layout(tuple(map(int, axes)), " ".join(detail_words))
+        return TensorType(DTYPES[dtype_name], shape, layout)
 
     def _extent(self, text: str, position: int) -> Size:
-        if not (found := _EXTENT.fullmatch(text)):
+        found = _EXTENT.fullmatch(text)
+        if not found:
             raise self.error(f"'{text}' is not a size", position)
         if text == "?":
             return Dynamic().size
-        return Dynamic(int(found[2])).size if found[1] else int(found[2])
+        is_bound, digits = found.groups()
+        return Dynamic(int(digits)).size if is_bound else int(digits)
 
     def literal(self, type: Type) -> Any:
+        """Parse the value of a constant: an array, a tuple of values, or `Elided` for `{...}`."""
         start = self.skip()
         if self.match(_ELISION):
             return Elided()
@@ -95,14 +108,19 @@ class Lexicon(Scanner):
         for element in type.elements:
             if values:
                 self.expect(",")
-            self.match(_TENSOR)
+            self.match(_TENSOR)  # each element may repeat its type
             values.append(self.literal(element))
         self.expect(")", "to end the tuple")
         return tuple(values)
 
     def value_text(self) -> str:
+        """Consume the value of an attribute without interpreting it: bare text and balanced brackets, in turns."""
         start = self.skip()
-        while bare := _BARE_VALUE.match(self.text, self.position + self.text.startswith("%", self.position)):
+        while True:
+            if self.text.startswith("%", self.position):
+                self.position += 1
+            bare = _BARE_VALUE.match(self.text, self.position)
+            assert bare  # it may be empty
             self.position = bare.end()
             if not self.text.startswith(("(", "[", "{", '"'), self.position):
                 break
@@ -112,16 +130,20 @@ class Lexicon(Scanner):
         return self.text[start : self.position].rstrip()
 
     def skip_brackets(self) -> None:
-        """Move past the bracket that closes the one here."""
-        opening, closers = self.position, list[str]()
+        """Move past the bracket that closes the one here. Brackets in strings and comments do not count."""
+        opening = self.position
+        closers: list[str] = []
         for found in _BRACKET.finditer(self.text, opening):
             token = found[0]
             if token == '"':
-                raise self.truncated(f"the end of the string that begins on line {self.location(found.start()).line}")
+                line = self.location(found.start()).line
+                raise self.truncated(f"the end of the string that begins on line {line}")
             if token in _CLOSERS:
                 closers.append(_CLOSERS[token])
-            elif len(token) == 1 and token != (closer := closers.pop()):
-                raise self.error(f"expected '{closer}', but found '{token}'", found.start())
+            elif len(token) == 1:
+                closer = closers.pop()
+                if token != closer:
+                    raise self.error(f"expected '{closer}', but found '{token}'", found.start())
             if not closers:
                 self.position = found.end()
                 return

@@ -1,4 +1,4 @@
-"""Writing HLO text."""
+"""The printer of HLO text."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,13 +27,17 @@ _NOT_LISTED = {
 
 @prints("hlo")
 def module_text(module: Module) -> str:
-    for kernel in module.kernels.values():
+    """Print a module as HLO. It is an error if it uses what HLO lacks, such as kernels or symbolic sizes."""
+    if module.kernels:
+        kernel = next(iter(module.kernels.values()))
         raise Error(f"HLO has no loop kernels, so @{kernel.name} cannot be written as HLO", kernel.location)
-    parts = [f"HloModule {identifier(module.name)}{_attributes('', module.attributes, module.entry.location)}"]
+    attributes = _attributes("", module.attributes, module.entry.location)
+    parts = [f"HloModule {identifier(module.name)}{attributes}"]
     if tables := module.attributes.get("stack_frames"):
         parts.append(tables.text)
     for function in in_order(module):
-        parts.append(("ENTRY " if function is module.entry else "") + "\n".join(_computation(function)))
+        keyword = "ENTRY " if function is module.entry else ""
+        parts.append(keyword + "\n".join(_computation(function)))
     return "\n\n".join(parts) + "\n"
 
 
@@ -42,14 +46,15 @@ def _computation(function: Function) -> Iterator[str]:
     names = {node: fresh(identifier(name)) for node, name in function.names.items()}
     yield f"%{identifier(function.name)} {{"
     for node in function.nodes:
+        keyword = "ROOT " if node is function.result else ""
         try:
-            yield f"  {'ROOT ' * (node is function.result)}%{names[node]} = {_instruction(node, names)}"
+            yield f"  {keyword}%{names[node]} = {_instruction(node, names)}"
         except Error as error:
             raise error.at(node.location) from None
     yield "}" + _attributes("", function.attributes, function.location)
 
 
-def _instruction(node: Node, names: Mapping[Node, str]) -> str:
+def _check_expressible(node: Node) -> None:
     if node.op in OPS_BEYOND_HLO:
         raise Error(f"HLO has no op {node.op}")
     if node.op == "literal" or node.op.startswith("ops.") or (node.op == "parameter" and node.type is UNKNOWN):
@@ -58,6 +63,10 @@ def _instruction(node: Node, names: Mapping[Node, str]) -> str:
     for size in [*extents, *parts_of(node.attributes)]:
         if isinstance(size, Polynomial) and not isinstance(as_atom(size), Dynamic):
             raise Error(f"HLO has no symbolic sizes, so {size} cannot be written as HLO")
+
+
+def _instruction(node: Node, names: Mapping[Node, str]) -> str:
+    _check_expressible(node)
     if node.op == "parameter":
         inside = str(node.attributes["number"])
     elif node.op == "constant":
@@ -87,8 +96,11 @@ def _literal(value: Any) -> str:
 def _attributes(op: str, attributes: Mapping[str, Any], location: Location | None) -> str:
     text = ""
     for name, value in attributes.items():
-        if name not in _NOT_LISTED.get(op, ()):
-            if (written := write_attribute(op, name, value)) is None:
-                raise Error(f"HLO has no spelling for this value of the attribute {name}", location)
-            text += written and f", {name}={written}"
+        if name in _NOT_LISTED.get(op, ()):
+            continue
+        written = write_attribute(op, name, value)
+        if written is None:
+            raise Error(f"HLO has no spelling for this value of the attribute {name}", location)
+        if written:
+            text += f", {name}={written}"
     return text

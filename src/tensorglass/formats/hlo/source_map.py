@@ -8,38 +8,57 @@ from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 
+_FILE_ROW = re.compile(r'^(\d+) "(.*)"', re.MULTILINE)
+_LOCATION_ROW = re.compile(r"^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d{1,9})", re.MULTILINE)
+_FRAME_ROW = re.compile(r"^(\d+) \{file_location_id=(\d+)", re.MULTILINE)
+
 
 class SourceMap:
-    """Older dumps name the file and line in each node's metadata, and newer ones refer to tables."""
+    """Maps the nodes of an HLO module to lines of the program that it was traced from.
+
+    Older dumps name the file and line in each node's metadata. Newer ones give a stack frame's
+    id, which leads through the tables at the top of the dump: frame, then location, then file.
+    """
 
     def __init__(self, module: Module) -> None:
         tables = module.attributes.get("stack_frames")
-        text = tables.text if isinstance(tables, Verbatim) else ""
-        files = dict(re.findall(r'^(\d+) "(.*)"', text.partition("\nFunctionNames")[0], re.MULTILINE))
-        rows = re.findall(r"^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d{1,9})", text, re.MULTILINE)
-        places = {key: Location(files[file], int(line)) for key, file, line in rows if file in files}
-        frames = re.findall(r"^(\d+) \{file_location_id=(\d+)", text, re.MULTILINE)
-        self._frames = {key: places.get(place) for key, place in frames}
-        self._known: dict[str, Location | None] = {}
+        self._frames = _frame_locations(tables.text) if isinstance(tables, Verbatim) else {}
+        self._by_metadata: dict[str, Location | None] = {}
 
     def of(self, node: Node) -> Location | None:
+        """The source line of a node, if its metadata gives one."""
         metadata = node.attributes.get("metadata")
         if not isinstance(metadata, Verbatim):
             return None
-        if metadata.text not in self._known:
-            self._known[metadata.text] = self._named_in(metadata.text)
-        place = self._known[metadata.text]
-        return place._replace(name=node.location.name) if place and node.location and node.location.name else place
+        if metadata.text not in self._by_metadata:
+            self._by_metadata[metadata.text] = self._location_in(metadata.text)
+        location = self._by_metadata[metadata.text]
+        if location and node.location and node.location.name:
+            return location._replace(name=node.location.name)
+        return location
 
-    def _named_in(self, metadata: str) -> Location | None:
-        if (found := re.search(r"\bstack_frame_id=(\d+)", metadata)) and self._frames.get(found[1]):
-            return self._frames[found[1]]
-        found = re.search(r'\bsource_file="([^"]*)" source_line=(\d{1,9})', metadata)
-        return Location(found[1], int(found[2])) if found else None
+    def _location_in(self, metadata: str) -> Location | None:
+        frame = re.search(r"\bstack_frame_id=(\d+)", metadata)
+        if frame and self._frames.get(frame[1]):
+            return self._frames[frame[1]]
+        source = re.search(r'\bsource_file="([^"]*)" source_line=(\d{1,9})', metadata)
+        return Location(source[1], int(source[2])) if source else None
+
+
+def _frame_locations(tables: str) -> dict[str, Location | None]:
+    """The location of each stack frame, by its id."""
+    file_table = tables.partition("\nFunctionNames")[0]  # the rows of that table look the same
+    files = dict(_FILE_ROW.findall(file_table))
+    locations = {
+        location_id: Location(files[file_id], int(line))
+        for location_id, file_id, line in _LOCATION_ROW.findall(tables)
+        if file_id in files
+    }
+    return {frame_id: locations.get(location_id) for frame_id, location_id in _FRAME_ROW.findall(tables)}
 
 
 def scope_of(node: Node) -> tuple[str, ...]:
-    """The layers and transformations around it, from the outermost, as JAX and others write them in `op_name`."""
+    """The name scopes around a node, outermost first: the layers and transformations in its `op_name` metadata."""
     metadata = node.attributes.get("metadata")
     return _scope_in(metadata.text) if isinstance(metadata, Verbatim) else ()
 
@@ -47,4 +66,7 @@ def scope_of(node: Node) -> tuple[str, ...]:
 @lru_cache(4096)
 def _scope_in(metadata: str) -> tuple[str, ...]:
     found = re.search(r'\bop_name="([^"\[;]*)', metadata)
-    return tuple(filter(None, found[1].split("/")[:-1])) if found else ()
+    if not found:
+        return ()
+    *scopes, _op = found[1].split("/")
+    return tuple(filter(None, scopes))

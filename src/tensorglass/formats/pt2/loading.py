@@ -14,6 +14,7 @@ _PART_NAMES = b"/data/weights/", b"/archive_format", b"serialized_exported_progr
 
 
 def is_archive(data: bytes) -> bool:
+    """Whether the data is a zip archive with the parts of a `.pt2` file."""
     return data.startswith(FIRST_BYTES) and any(name in data for name in _PART_NAMES)
 
 
@@ -29,6 +30,7 @@ def read_archive(data: bytes, file: str) -> Module:
 
 
 def from_program(program: Any, file: str = "<program>") -> Module:
+    """Import a `torch.export.ExportedProgram`."""
     extra("torch", "reading an ExportedProgram")
     from tensorglass.formats.pt2.programs import decompose, module_of
 

@@ -34,7 +34,7 @@ _HIGHER_ORDER = {
         *("auto_functionalized", "auto_functionalized_v2", "with_effects", "out_dtype"),
     )
 }
-"""Those that only call a subgraph or an op. Others hold source code, kernels or Python objects."""
+"""The higher-order ops that only call a subgraph or an op. Others hold source code, kernels or Python objects."""
 _OUTSIDE_EFFECTS = ("aten::from_file", "aten::_print")
 _TEXT_IS_HARMLESS = ("aten", "prims", "_c10d_functional")
 """Namespaces whose other ops take text only as a mode, a label or a message."""

@@ -42,6 +42,7 @@ def module_of(program: Any, file: str, original_names: Mapping[str, str]) -> Mod
 
 
 def first_line(error: BaseException) -> str:
+    """A one-line description of one of PyTorch's exceptions."""
     return str(error).partition("\n")[0] or type(error).__name__
 
 
@@ -65,7 +66,7 @@ def _give_inputs(reader: Reader, program: Any, original_names: Mapping[str, str]
 
 
 def _limits(reader: Reader, program: Any) -> Iterator[tuple[Size, Size]]:
-    """Pairs of a lesser and a greater. PyTorch writes a least size of 2 where it also allows 0 and 1."""
+    """The ranges of the sizes, as pairs `a <= b`. PyTorch writes a least size of 2 where it also allows 0 and 1."""
     for expression, bounds in program.range_constraints.items():
         if (size := reader.scalars.size(expression)) is None:
             continue

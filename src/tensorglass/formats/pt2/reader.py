@@ -26,6 +26,7 @@ from tensorglass.ir.modules import Module
 
 
 def read_pt2(data: bytes, file: str) -> Module:
+    """Validate, deserialise, decompose and import the program in an archive."""
     validator = Validator()
     with _silencing_pytorch():
         try:

@@ -110,7 +110,7 @@ class Validator:
         raise Error(f"{field} cannot be {value!r:.80}")
 
     def _record(self, record: Any, data: dict[str, Any]) -> Any:
-        """As in PyTorch, fields that a later version has added are left out."""
+        """Convert one dataclass. As in PyTorch, fields that a later version has added are left out."""
         fields = {}
         for name, declared in _field_types(record).items():
             field = f"{record.__name__}.{name}"

@@ -24,6 +24,7 @@ class TensorFolder:
         self._tensors: dict[str, torch.Tensor] = {}
 
     def tensor(self, name: str) -> torch.Tensor:
+        """The tensor that has this name in the file. One that is stored as a pickle is refused."""
         if name not in self._payloads:
             raise Error(f"the tensor {name} is missing from {self._index_part}")
         payload = self._payloads[name]

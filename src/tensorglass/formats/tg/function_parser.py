@@ -5,6 +5,7 @@ from collections import ChainMap
 from dataclasses import replace
 from typing import Any
 
+from tensorglass.formats.scanner import INTEGER
 from tensorglass.formats.tg.values import CAPITALISED, ValueParser
 from tensorglass.ir.attributes import Reference
 from tensorglass.ir.errors import Error
@@ -13,49 +14,66 @@ from tensorglass.ir.nodes import Function, Names, Node, parameter
 from tensorglass.ir.scopes import ANY_CONSTRUCTOR, TOO_DEEP, Body, Lifter
 from tensorglass.ir.types import UNKNOWN, Type
 
-_NUMBER = re.compile(r"-?(?:[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|inf|nan)(?![\w.-])|(?:true|false)(?![\w.-])")
-_DEFINED = re.compile(r'@\s*(?:"([^"\n]*)"|([A-Za-z0-9_.-]+))')
+_NUMBER = re.compile(r"(?:-?(?:[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|inf|nan)|true|false)(?![\w.-])")
+_GLOBAL_NAME = re.compile(r'@\s*(?:"([^"\n]*)"|([A-Za-z0-9_.-]+))')
 
 
 class FunctionParser(ValueParser):
+    """Parses `def`. The IR has no nested scopes, so each branch, case and closure is lambda-lifted."""
+
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text, file)
-        self.lifter = Lifter(Names().take(quoted or plain for quoted, plain in _DEFINED.findall(text)))
+        # A lifted function must not take a name that the text uses, even further on.
+        global_names = (quoted or plain for quoted, plain in _GLOBAL_NAME.findall(text))
+        self.lifter = Lifter(Names().take(global_names))
+        self._function_name = ""
         self._visible: ChainMap[str, Node] = ChainMap()
+        """The symbol table, with the innermost scope first."""
         self._nodes: list[Node] = []
-        """Those of the innermost scope."""
+        """The nodes of the innermost scope."""
+        self._used: set[Node] = set()
+        """The nodes that the function has used so far, in any of its scopes."""
 
     def function(self, name: str) -> Function:
-        self._owner, self._visible, self._nodes = name, ChainMap(), []
+        """Parse what follows `def @name`."""
+        self._function_name = name
+        self._visible = ChainMap()
+        self._nodes = []
+        self._used = set()
         location = self.location()
-        self.expect("(")
-        parameters, returns = list(self.items(self._parameter, ")")), self._returns()
+        parameters, returns = self._signature()
         attributes: dict[str, Any] = {}
         if self.keyword("with"):
             self.expect("{")
             self.items(lambda: self.entry(attributes), "}")
         result = self._definitions(parameters)
-        placed = set(self._nodes)
-        nodes = *(node for node in parameters if node not in placed), *self._nodes
+        defined = set(self._nodes)
+        not_restated = [node for node in parameters if node not in defined]
+        nodes = (*not_restated, *self._nodes)
         return Function(name, tuple(parameters), nodes, result, attributes, location, returns)
 
-    def _parameter(self) -> Node:
-        own = self._visible.maps[0]
-        location, name = self.location(), self.new_name(own)
-        own[name] = parameter(len(own), self.annotation(), name, location)
-        return own[name]
+    def _signature(self) -> tuple[list[Node], Type]:
+        self.expect("(")
+        parameters = list(self.items(self._parameter, ")"))
+        returns = self.type() if self.accept("->") else UNKNOWN
+        return parameters, returns
 
-    def _returns(self) -> Type:
-        return self.type() if self.accept("->") else UNKNOWN
+    def _parameter(self) -> Node:
+        scope = self._visible.maps[0]
+        location = self.location()
+        name = self.new_name(scope)
+        scope[name] = parameter(len(scope), self.annotation(), name, location)
+        return scope[name]
 
     def _definitions(self, parameters: list[Node]) -> Node:
-        """From the opening brace to the closing one. Returns the result."""
+        """Parse a body in braces, and return its result. Restated `parameters` are replaced in the list."""
         self.expect("{")
-        self._used: set[Node] = set()
         while not self.keyword("return"):
             if not self.sees("%"):
                 raise self.expected("a definition or return")
-            start, name, type = self.skip(), self.name("%"), self.annotation()
+            start = self.skip()
+            name = self.name("%")
+            type = self.annotation()
             self.expect("=")
             node = self._expression(name, type)
             if node.op == "parameter":
@@ -63,18 +81,21 @@ class FunctionParser(ValueParser):
             elif name in self._visible.maps[0]:
                 raise self.error(f"%{name} is defined twice", start)
             self._visible[name] = self._add(node)
-        location, results = self.location(), [self._operand()]
+        location = self.location()
+        results = [self._operand()]
         while self.accept(","):
             results.append(self._operand())
         self.expect("}", "after return")
-        return self._add(Node("tuple", tuple(results), location=location)) if results[1:] else results[0]
+        if len(results) == 1:
+            return results[0]
+        return self._add(Node("tuple", tuple(results), location=location))
 
     def _add(self, node: Node) -> Node:
         self._nodes.append(node)
         return node
 
     def _restated(self, node: Node, parameters: list[Node]) -> Node:
-        """A parameter that has a line of its own takes its place in the order."""
+        """Merge a `parameter(n)` line, which gives attributes and a place in the order, with the signature's."""
         number: int = node.attributes["number"]
         declared = parameters[number] if 0 <= number < len(parameters) else node
         is_same = declared.name == node.name and node.type in (UNKNOWN, declared.type) and not node.operands
@@ -92,49 +113,53 @@ class FunctionParser(ValueParser):
         return node
 
     def _number(self, name: str, type: Type) -> Node | None:
-        if not _NUMBER.match(self.text, self.skip()):
+        """Parse a bare number or Boolean, if one comes next."""
+        found = self.match(_NUMBER)
+        if not found:
             return None
-        location, value = self.location(), self._number_value()
-        return Node("literal", (), {"value": value}, type, name, location)
-
-    def _number_value(self) -> bool | int | float:
-        word = self.need(_NUMBER, "a number")[0]
-        if word in ("true", "false"):
-            return word == "true"
-        return int(word) if re.fullmatch("-?[0-9]{1,30}", word) else float(word)
+        location = self.location(found.start())
+        return Node("literal", (), {"value": _number_value(found[0])}, type, name, location)
 
     def _operands(self) -> tuple[Node, ...]:
         return self.items(self._operand, ")")
 
     def _expression(self, name: str, type: Type) -> Node:
-        """What follows the `=` of a definition."""
+        """Parse what follows the `=` of a definition."""
         location = self.location()
-        if node := self._number(name, type) or self._short_form() or self._nesting():
+        if node := self._number(name, type) or self._sugar() or self._nested_form():
             return replace(node, name=name, type=type, location=location)
         return self.node(name, type, self._operand)
 
-    def _short_form(self) -> Node | None:
+    def _sugar(self) -> Node | None:
+        """Parse `@f(...)`, `@f`, `%f(...)`, `%x` or `Constructor(...)`, if one comes next."""
         if self.sees("@"):
             function = Reference(self.name("@"))
             if self.accept("("):
                 return Node("call", self._operands(), {"to_apply": function})
             return Node("closure", (), {"function": function})
         if self.sees("%"):
-            first = self._operand()
-            return Node("apply", (first, *self._operands())) if self.accept("(") else Node("copy", (first,))
+            value = self._operand()
+            if self.accept("("):
+                return Node("apply", (value, *self._operands()))
+            return Node("copy", (value,))
         if constructor := self.match(CAPITALISED):
-            return Node("construct", self._operands() if self.accept("(") else (), {"constructor": constructor[0]})
+            fields = self._operands() if self.accept("(") else ()
+            return Node("construct", fields, {"constructor": constructor[0]})
         return None
 
-    def _nesting(self) -> Node | None:
+    def _nested_form(self) -> Node | None:
+        """Parse `fn`, `if` or `match`, if one comes next, and lift its bodies."""
         if self.keyword("fn"):
-            return self.lifter.closure(self._owner, self._nested_scope(has_signature=True))
+            return self.lifter.closure(self._function_name, self._nested_scope(has_signature=True))
         if self.keyword("if"):
-            condition, then = self._operand(), self._nested_scope()
+            condition = self._operand()
+            then = self._nested_scope()
             self.expect("else", "after the first branch")
-            return self.lifter.choice(self._owner, condition, then, self._nested_scope())
+            otherwise = self._nested_scope()
+            return self.lifter.choice(self._function_name, condition, then, otherwise)
         if self.keyword("match"):
-            return self.lifter.match(self._owner, self._operand(), self._cases())
+            scrutinee = self._operand()
+            return self.lifter.match(self._function_name, scrutinee, self._cases())
         return None
 
     def _cases(self) -> dict[str, Body]:
@@ -142,24 +167,28 @@ class FunctionParser(ValueParser):
         self.expect("{")
         while not (cases and self.accept("}")):
             start = self.skip()
-            name = ANY_CONSTRUCTOR if self.accept(ANY_CONSTRUCTOR) else self.need(CAPITALISED, "a constructor or _")[0]
+            is_wildcard = self.accept(ANY_CONSTRUCTOR)
+            name = ANY_CONSTRUCTOR if is_wildcard else self.need(CAPITALISED, "a constructor or _")[0]
             if name in cases or ANY_CONSTRUCTOR in cases:
                 raise self.error(f"the case {name} can never be reached", start)
             cases[name] = self._nested_scope(has_signature=self.sees("("))
         return cases
 
     def _nested_scope(self, has_signature: bool = False) -> Body:
-        location, outer = self.location(), (self._visible, self._nodes, self._used)
+        location = self.location()
         if len(self._visible.maps) > MOST_NESTING:
             raise Error(TOO_DEEP, location)
-        self._visible, self._nodes = self._visible.new_child(), []
-        parameters: list[Node] = []
-        if has_signature:
-            self.expect("(")
-            parameters += self.items(self._parameter, ")")
-        returns = self._returns() if has_signature else UNKNOWN
-        result = self._definitions([])
+        outer_visible, outer_nodes = self._visible, self._nodes
+        self._visible = outer_visible.new_child()
+        self._nodes = []
+        parameters, returns = self._signature() if has_signature else ([], UNKNOWN)
+        result = self._definitions([])  # only the parameters of a `def` can be restated
         body = Body(parameters, self._nodes, result, location, returns)
-        outer[2].update(self._used)
-        self._visible, self._nodes, self._used = outer
+        self._visible, self._nodes = outer_visible, outer_nodes
         return body
+
+
+def _number_value(word: str) -> bool | int | float:
+    if word in ("true", "false"):
+        return word == "true"
+    return int(word) if INTEGER.fullmatch(word) else float(word)

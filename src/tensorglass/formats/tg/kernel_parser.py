@@ -1,4 +1,4 @@
-"""Parsing loop kernels. What it accepts is well formed: in scope, scalar, and of matching dtypes."""
+"""The parser of loop kernels. It also verifies them: every value is in scope, scalar, and of the right dtype."""
 
 import re
 from dataclasses import replace
@@ -36,6 +36,8 @@ _MODE = re.compile("|".join(Mode))
 
 
 class KernelParser(ValueParser):
+    """Parses `kernel`. Sizes here may also use loop variables, and `clamp(%value, highest)`."""
+
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text, file)
         self._scope: dict[str, Node | Buffer] = {}
@@ -43,6 +45,7 @@ class KernelParser(ValueParser):
         self._read_only: set[Buffer] = set()
 
     def kernel(self, name: str) -> Kernel:
+        """Parse what follows `kernel @name`."""
         location = self.location()
         self.expect("(")
         inputs = self.items(self._buffer, ")")
@@ -59,16 +62,19 @@ class KernelParser(ValueParser):
     def _buffer(self) -> Buffer:
         name = self.new_name(self._scope)
         self.expect(":", "and the type of the buffer")
-        start, type = self.skip(), self._type()  # not from the cache, since a word may be a loop variable here
-        if not isinstance(type, TensorType) or not all(map(_is_fixed, type.shape)):
+        start = self.skip()
+        type = self._uncached_type()  # a word in it may be a loop variable here, and a symbol elsewhere
+        if not isinstance(type, TensorType) or not all(map(_is_loop_invariant, type.shape)):
             raise self.error(f"a buffer cannot have the type {type}", start)
         buffer = self._scope[name] = Buffer(name, type)
         return buffer
 
     def _output(self) -> Buffer:
-        start, name = self.skip(), self.name("%")
+        """Parse a new buffer, or the name of an input that is updated in place."""
+        start = self.skip()
+        is_declared = self.name("%") in self._scope
         self.position = start
-        buffer: Buffer = self.lookup(self._scope, Buffer) if name in self._scope else self._buffer()
+        buffer: Buffer = self.lookup(self._scope, Buffer) if is_declared else self._buffer()
         return buffer
 
     def _block(self) -> Block:
@@ -84,47 +90,54 @@ class KernelParser(ValueParser):
         if self.keyword("for"):
             return self._loop()
         if self.keyword("if"):
-            return If(self._scalar(TensorType(pred)), self._block())
-        if space := next((space for space in Space if self.keyword(space)), None):
-            return Local(self._buffer(), space)
+            condition = self._scalar(TensorType(pred))
+            return If(condition, self._block())
+        for space in Space:
+            if self.keyword(space):
+                return Local(self._buffer(), space)
         if self.keyword("barrier"):
             return Barrier()
         if self.keyword("shuffle"):
             return self._shuffle()
         if self.keyword("prefetch"):
-            start, (buffer, index) = self.skip(), self._element()
-            if nodes_in(index):
-                raise self.error("a prefetch cannot depend on data", start)
-            return Prefetch(buffer, index)
+            return self._prefetch()
         if self.keyword("store"):
-            start = self.skip()
-            buffer, index = self._element()
-            self._need_writable(buffer, start)
-            self.expect("=")
-            return Store(buffer, index, self._scalar(TensorType(buffer.type.dtype)), self.location(start))
+            return self._store()
         if not self.sees("%"):
             raise self.expected("a statement or '}'")
         return self._definition()
 
-    def _need_writable(self, buffer: Buffer, start: int) -> None:
+    def _prefetch(self) -> Prefetch:
+        start = self.skip()
+        buffer, index = self._element()
+        if nodes_in(index):
+            raise self.error("a prefetch cannot depend on data", start)
+        return Prefetch(buffer, index)
+
+    def _store(self) -> Store:
+        start = self.skip()
+        buffer, index = self._element()
+        self._check_writable(buffer, start)
+        self.expect("=")
+        value = self._scalar(TensorType(buffer.type.dtype))
+        return Store(buffer, index, value, self.location(start))
+
+    def _check_writable(self, buffer: Buffer, start: int) -> None:
         if buffer in self._read_only:
             raise self.error(f"%{buffer.name} is only an input, so it cannot be stored to", start)
 
     def _shuffle(self) -> Shuffle:
-        start, target = self.skip(), self.lookup(self._scope, Buffer)
-        self._need_writable(target, start)
+        start = self.skip()
+        target = self.lookup(self._scope, Buffer)
+        self._check_writable(target, start)
         self.expect("=")
         source = self.lookup(self._scope, Buffer)
         self.expect(",")
         distance = self.size()
         if not (isinstance(distance, int) and distance in (1, 2, 4, 8, 16)):
             raise self.error("the distance of a shuffle is 1, 2, 4, 8 or 16", start)
-        if (
-            target is source
-            or target.type != source.type
-            or source.type.rank != 2
-            or source.type.shape[0] % (2 * distance)
-        ):
+        are_two_matrices = target is not source and target.type == source.type and source.type.rank == 2
+        if not are_two_matrices or source.type.shape[0] % (2 * distance):
             raise self.error(f"a shuffle takes two matrices of one type, with a multiple of {2 * distance} rows", start)
         return Shuffle(target, source, distance)
 
@@ -144,7 +157,8 @@ class KernelParser(ValueParser):
 
     def _definition(self) -> Node:
         name = self.new_name(self._scope)
-        start, type = self.skip(), self.annotation()
+        start = self.skip()
+        type = self.annotation()
         if not isinstance(type, TensorType) or type.rank:
             raise self.error("a value in a kernel needs a scalar type, such as `: f32`", start)
         self.expect("=")
@@ -166,11 +180,13 @@ class KernelParser(ValueParser):
         return node
 
     def _mask(self) -> Node | None:
-        """An `if` with a block after it is a statement, and no part of the load."""
-        is_mask = self.sees("if") and not _IF_STATEMENT.match(self.text, self.position)
-        return self._scalar(TensorType(pred)) if is_mask and self.keyword("if") else None
+        """Parse the `if %mask` of a masked load. An `if` with a block after it is the next statement instead."""
+        if _IF_STATEMENT.match(self.text, self.skip()) or not self.keyword("if"):
+            return None
+        return self._scalar(TensorType(pred))
 
     def _element(self) -> tuple[Buffer, Size]:
+        """Parse `%buffer[index]`."""
         buffer = self.lookup(self._scope, Buffer)
         self.expect("[")
         index = self.size()
@@ -194,11 +210,13 @@ class KernelParser(ValueParser):
         self.expect(",")
         highest = self.size()
         self.expect(")")
-        if node.dtype.kind not in Kind.INTEGER or not _is_fixed(highest):
+        if node.dtype.kind not in Kind.INTEGER or not _is_loop_invariant(highest):
             raise self.error("clamp takes an integer value and a size that no loop changes", word.start())
         return Clamped(node, highest).size
 
 
-def _is_fixed(size: Size) -> bool:
-    is_negative = isinstance(size, int) and size < 0
-    return not is_negative and all(isinstance(x, Symbol) and x.extent is None for x in sizes.leaves(size))
+def _is_loop_invariant(size: Size) -> bool:
+    """Whether a size depends on no loop variable and no data. A negative number is no size at all."""
+    if isinstance(size, int):
+        return size >= 0
+    return all(isinstance(atom, Symbol) and atom.extent is None for atom in sizes.leaves(size))

@@ -1,4 +1,4 @@
-"""Parsing a module of `.tg` text."""
+"""The parser of a whole module of `.tg` text, and of types and sizes on their own."""
 
 import re
 from dataclasses import replace
@@ -22,10 +22,13 @@ T = TypeVar("T")
 
 
 def parse_tg(text: str, file: str) -> Module:
-    return _Parser(text, file).module()
+    """Parse a module. `file` is the name that errors give."""
+    return _ModuleParser(text, file).module()
 
 
-class _Parser(FunctionParser, KernelParser):
+class _ModuleParser(FunctionParser, KernelParser):
+    """Parses the top level: the version, types, functions, kernels, attributes and constants."""
+
     def module(self) -> Module:
         self._header()
         start = self.position
@@ -44,23 +47,28 @@ class _Parser(FunctionParser, KernelParser):
                     self.entry(attributes)
             elif self.keyword("type"):
                 self._type_definition(types)
-            elif (is_function := self.keyword("def")) or self.keyword("kernel"):
+            elif self.keyword("def"):
                 name = self.new_name(items, "@")
-                items[name] = self.function(name) if is_function else self.kernel(name)
+                items[name] = self.function(name)
+            elif self.keyword("kernel"):
+                name = self.new_name(items, "@")
+                items[name] = self.kernel(name)
             else:
                 raise self.expected("type, def, kernel or attributes")
         return replace(self._assemble(items, attributes), types=types)
 
     def _header(self) -> None:
         if self.keyword("tensorglass"):
-            start, version = self.skip(), self.integer()
+            start = self.skip()
+            version = self.integer()
             if not 1 <= version <= syntax.VERSION:
                 cause = f"this file is in version {version} of the format"
                 raise self.error(f"{cause}, and this tensorglass reads up to version {syntax.VERSION}", start)
 
     def _constants(self) -> None:
         while not self.accept("}"):
-            start, number = self.skip(), self.integer()
+            start = self.skip()
+            number = self.integer()
             self.expect("=")
             if number in self.large_constants:
                 raise self.error(f"constant {number} is defined twice", start)
@@ -71,8 +79,9 @@ class _Parser(FunctionParser, KernelParser):
     def _assemble(self, items: dict[str, Function | Kernel], attributes: dict[str, Any]) -> Module:
         functions = {name: item for name, item in items.items() if isinstance(item, Function)}
         kernels = {name: item for name, item in items.items() if isinstance(item, Kernel)}
-        default = next(iter(functions)) if len(functions) == 1 else syntax.DEFAULT_NAME
-        name, entry = attributes.pop("name", syntax.DEFAULT_NAME), attributes.pop("entry", Reference(default))
+        default_entry = next(iter(functions)) if len(functions) == 1 else syntax.DEFAULT_NAME
+        name = attributes.pop("name", syntax.DEFAULT_NAME)
+        entry = attributes.pop("entry", Reference(default_entry))
         end = len(self.text.rstrip())
         if not (isinstance(name, str) and isinstance(entry, Reference)):
             raise self.error('the attribute name must be a "string", and entry a @function', end)
@@ -83,7 +92,8 @@ class _Parser(FunctionParser, KernelParser):
         return Module(name, functions | self.lifter.functions, entry.name, kernels, attributes)
 
     def _type_definition(self, types: dict[str, TypeDefinition]) -> None:
-        location, head = self.location(), self.type()
+        location = self.location()
+        head = self.type()
         if not isinstance(head, DataType):
             raise Error("the name of a type starts with a capital letter", location)
         constructors: dict[str, tuple[Type, ...]] = {}
@@ -98,16 +108,18 @@ class _Parser(FunctionParser, KernelParser):
 
 
 def parse_type(text: str) -> Type:
+    """Parse a text that is one type, such as `f32[n, 4]`."""
     parser = ValueParser(text, "<type>")
-    return _whole(parser, parser.type())
+    return _expect_end(parser, parser.type())
 
 
 def parse_size(text: str) -> Size:
+    """Parse a text that is one size, such as `2*n + 1`."""
     parser = ValueParser(text, "<size>")
-    return _whole(parser, parser.size())
+    return _expect_end(parser, parser.size())
 
 
-def _whole(parser: ValueParser, value: T) -> T:
+def _expect_end(parser: ValueParser, value: T) -> T:
     if not parser.at_end():
         raise parser.expected("nothing more")
     return value

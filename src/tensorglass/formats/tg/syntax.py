@@ -4,9 +4,9 @@ VERSION = 1
 PLAIN_NAME = r"[A-Za-z0-9_.-]++"
 """A name of this form needs no quotes."""
 LARGEST_INLINE_CONSTANT = 64
-"""In elements. Larger ones go to the section at the end."""
+"""The most elements of a constant that is written in place. Larger ones go to the `constants` section."""
 DEFAULT_NAME = "main"
-"""Of the module and of its entry, unless its attributes say otherwise."""
+"""The name of the module and of its entry, unless the module's attributes say otherwise."""
 CAPITALISED = r"[A-Z][A-Za-z0-9_]*+(?![.-])"
 """The name of a data type or of a constructor."""
 KEYWORDS = ("fn", "if", "match", "true", "false", "inf", "nan")

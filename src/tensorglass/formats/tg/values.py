@@ -45,20 +45,30 @@ _SUM = re.compile(r"\+|-(?!>)")
 _PRODUCT = re.compile(r"\*|//|%")
 _LARGE_CONSTANT = re.compile(r"constants\s*\[\s*([0-9]{1,9})\s*\]")
 _MOST_TERMS = 256
+"""The limit on the terms of a size, since a short product of sums can expand to exponentially many."""
 
 
 class ValueParser(Scanner):
+    """The recursive-descent rules that the parsers of functions, kernels and patterns share."""
+
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text, file, _BLANK)
         self.large_constants: dict[int, tuple[str, int]] = {}
-        """From the section at the end: the base64 text of each, and its position."""
+        """The `constants` section: the base64 text of each constant, and its position."""
         self._tensor_types: dict[str, Type] = {}
 
     def keyword(self, word: str) -> bool:
-        found = self.sees(word) and _NAME.match(self.text, self.position)
-        return bool(found and found[0] == word) and self.accept(word)
+        """Consume a word if it comes next, and is not just the start of a longer name."""
+        if not self.sees(word):
+            return False
+        found = _NAME.match(self.text, self.position)
+        if not found or found[0] != word:
+            return False
+        self.position = found.end()
+        return True
 
     def string(self) -> str:
+        """Parse a quoted string, with JSON's escapes."""
         found = self.need(_STRING, "a string that ends on this line")
         try:
             return str(json.loads(found[0], strict=False))
@@ -66,11 +76,13 @@ class ValueParser(Scanner):
             raise self.error("this string has an invalid escape", found.start()) from None
 
     def name(self, sigil: str = "") -> str:
+        """Parse a plain or quoted name, after its sigil (`%` or `@`) if it has one."""
         if sigil:
             self.expect(sigil, "and a name")
         return self.string() if self.sees('"') else self.need(_NAME, "a name")[0]
 
     def lookup(self, scope: Mapping[str, Any], what: type = Node) -> Any:
+        """Parse a use of a `%name`, and return its definition, which must be an instance of `what`."""
         start = self.skip()
         name = self.name("%")
         if name not in scope:
@@ -80,27 +92,35 @@ class ValueParser(Scanner):
         return scope[name]
 
     def new_name(self, scope: Mapping[str, Any], sigil: str = "%") -> str:
+        """Parse a name that is being defined, and so must not be in the scope yet."""
         start = self.skip()
-        if (name := self.name(sigil)) in scope:
+        name = self.name(sigil)
+        if name in scope:
             raise self.error(f"{sigil}{name} is defined twice", start)
         return name
 
     # Sizes and types
 
     def size(self) -> Size:
+        """Parse a size expression, such as `2*n + max(m, 1) // 4`, with the usual precedence."""
         value = self._term()
         while operator := self.match(_SUM):
-            value = value + self._term() if operator[0] == "+" else value - self._term()
+            term = self._term()
+            value = value + term if operator[0] == "+" else value - term
         return value
 
     def _term(self) -> Size:
         value = self._factor()
         while operator := self.match(_PRODUCT):
-            other = self._factor()
-            if operator[0] != "*" and sizes.at_most(other, 0):
-                raise self.error(f"cannot divide by {other}", operator.start())
-            value = value * other if operator[0] == "*" else sizes.FUNCTIONS[operator[0]](value, other)
-            if len(sizes.terms(value)) > _MOST_TERMS or any(abs(c) >= 2**63 for c in sizes.terms(value).values()):
+            factor = self._factor()
+            if operator[0] == "*":
+                value = value * factor
+            elif sizes.at_most(factor, 0):
+                raise self.error(f"cannot divide by {factor}", operator.start())
+            else:
+                value = sizes.FUNCTIONS[operator[0]](value, factor)
+            coefficients = sizes.terms(value).values()
+            if len(coefficients) > _MOST_TERMS or any(abs(coefficient) >= 2**63 for coefficient in coefficients):
                 raise self.error("this size is too large", operator.start())
         return value
 
@@ -117,29 +137,36 @@ class ValueParser(Scanner):
         return self.size_function(word) if self.accept("(") else self.symbol(word)
 
     def size_function(self, word: re.Match[str]) -> Size:
+        """Parse the arguments of a call in a size, whose name and opening parenthesis have been consumed."""
+        name = word[0]
         arguments = self.items(self.size, ")")
-        if word[0] not in sizes.FUNCTIONS or not arguments or (word[0] == "bit_length" and arguments[1:]):
+        has_valid_arity = len(arguments) == 1 if name == "bit_length" else len(arguments) >= 1
+        if name not in sizes.FUNCTIONS or not has_valid_arity:
             raise self.error("sizes can use only min(...), max(...) and bit_length(x)", word.start())
-        return sizes.FUNCTIONS[word[0]](*arguments)
+        return sizes.FUNCTIONS[name](*arguments)
 
     def symbol(self, word: re.Match[str]) -> Size:
+        """The size that a bare word stands for."""
         return Symbol(word[0]).size
 
     def _extent(self) -> Size:
         if self.accept("?"):
             return Dynamic().size
-        return Dynamic(self.integer()).size if self.accept("<=") else self.size()
+        if self.accept("<="):
+            return Dynamic(self.integer()).size
+        return self.size()
 
     def type(self) -> Type:
-        """A few tensor types make up most of a text, so each of those is read once."""
-        if not (found := _PLAIN_TENSOR.match(self.text, self.skip())):
-            return self._type()
+        """Parse a type. A few tensor types make up most of a text, so those are cached."""
+        found = _PLAIN_TENSOR.match(self.text, self.skip())
+        if not found:
+            return self._uncached_type()
         if found[0] not in self._tensor_types:
-            self._tensor_types[found[0]] = self._type()
+            self._tensor_types[found[0]] = self._uncached_type()
         self.position = found.end()
         return self._tensor_types[found[0]]
 
-    def _type(self) -> Type:
+    def _uncached_type(self) -> Type:
         if self.accept("("):
             return TupleType(self.items(self.type, ")"))
         if self.accept("'"):
@@ -154,28 +181,34 @@ class ValueParser(Scanner):
             self.expect("->")
             return FunctionType(parameters, self.type())
         if name := self.match(CAPITALISED):
-            return DataType(name[0], self.items(self.type, "]") if self.accept("[") else ())
+            arguments = self.items(self.type, "]") if self.accept("[") else ()
+            return DataType(name[0], arguments)
         return self._tensor_type()
 
     def _tensor_type(self) -> TensorType:
         word = self.need(WORD, "a type")
         if word[0] not in DTYPES:
             raise self.error(f"{word[0]} is not a dtype", word.start())
+        dtype = DTYPES[word[0]]
         if not self.accept("["):
-            return TensorType(DTYPES[word[0]])
+            return TensorType(dtype)
         shape = self.items(self._extent, "]")
-        if not (found := _LAYOUT.match(self.text, self.position)):
-            return TensorType(DTYPES[word[0]], shape)
-        self.position = found.end()
-        layout = Layout(tuple(map(int, re.findall("[0-9]{1,9}", found[1]))), found[2] or "")
-        return TensorType(DTYPES[word[0]], shape, layout)
+        layout = _LAYOUT.match(self.text, self.position)  # after a space, a brace opens a body instead
+        if not layout:
+            return TensorType(dtype, shape)
+        self.position = layout.end()
+        order, details = layout.groups(default="")
+        axes = tuple(map(int, re.findall("[0-9]{1,9}", order)))
+        return TensorType(dtype, shape, Layout(axes, details))
 
     def annotation(self) -> Type:
+        """Parse `: type` if it comes next, and otherwise return `UNKNOWN`."""
         return self.type() if self.accept(":") else UNKNOWN
 
     # Attributes
 
     def value(self) -> Any:
+        """Parse the value of an attribute."""
         if self.accept("["):
             return self.items(self.value, "]")
         if self.accept("{"):
@@ -195,12 +228,15 @@ class ValueParser(Scanner):
         if self.accept("constant("):
             type = self.type()
             self.expect(",", "and the data of the constant")
-            data = self.literal(type)[0]
+            data, _ = self.literal(type)
             self.expect(")")
             return data
-        return float(found[0]) if (found := self.match(_FLOAT)) else self.size()
+        if found := self.match(_FLOAT):
+            return float(found[0])
+        return self.size()
 
     def entry(self, record: dict[str, Any]) -> None:
+        """Parse `name=value` into a record."""
         name = self.new_name(record, "")
         self.expect("=", f"after the attribute {name}")
         record[name] = self.value()
@@ -208,17 +244,18 @@ class ValueParser(Scanner):
     # Constants
 
     def literal(self, type: Type) -> tuple[Any, Type]:
-        """The value, and its type. If none is written, whole numbers are s32 and others are f32."""
+        """Parse a constant, and return its value and type. If `type` is `UNKNOWN`, the elements decide it."""
         start = self.skip()
         try:
             if isinstance(type, TupleType):
                 return self._tuple_literal(type), type
             if self.sees("...") or self.sees("constants"):
-                return self._outside_literal(type), type
+                return self._out_of_line_literal(type), type
             if not (type is UNKNOWN or isinstance(type, TensorType)):
                 raise Error(f"a constant cannot have the type {type}")
             shape, words = self._nested_words()
-            type = type if isinstance(type, TensorType) else TensorType(_dtype_of(words), shape)
+            if not isinstance(type, TensorType):
+                type = TensorType(_dtype_of(words), shape)
             if words and tuple(literals.static_shape(type)) != shape:
                 raise Error(f"the constant has the shape {list(shape)}, but its type is {type}")
             return literals.from_words(words, type), type
@@ -237,7 +274,8 @@ class ValueParser(Scanner):
         self.expect(")", "to end the tuple")
         return tuple(values)
 
-    def _outside_literal(self, type: Type) -> Array | Elided:
+    def _out_of_line_literal(self, type: Type) -> Array | Elided:
+        """Parse `...` or `constants[number]`. The latter is also elided if the text lacks that constant."""
         if not isinstance(type, TensorType):
             raise Error("a constant whose data is not written here needs its type")
         if self.accept("..."):
@@ -256,20 +294,24 @@ class ValueParser(Scanner):
         return np.frombuffer(data, type.dtype.numpy).reshape(shape)
 
     def _nested_words(self) -> tuple[tuple[int, ...], list[str]]:
+        """Parse nested lists, and return their shape and their elements in row-major order."""
         start = self.skip()
         if self.accept("("):  # a complex number
-            return (), list(self.items(lambda: self.need(literals.ELEMENT, "a number")[0], ")"))
+            parts = self.items(lambda: self.need(literals.ELEMENT, "a number")[0], ")")
+            return (), list(parts)
         if not self.accept("["):
             return (), [self.need(literals.ELEMENT, "a value")[0]]
         rows = self.items(self._nested_words, "]")
-        if len({shape for shape, _ in rows}) > 1:
+        row_shapes = {shape for shape, _ in rows}
+        if len(row_shapes) > 1:
             raise self.error("the rows of this constant differ in shape", start)
-        return (len(rows), *(rows[0][0] if rows else ())), [word for _, words in rows for word in words]
+        row_shape = row_shapes.pop() if rows else ()
+        return (len(rows), *row_shape), [word for _, words in rows for word in words]
 
     # Nodes
 
     def node(self, name: str, type: Type, operand: Callable[[], Node]) -> Node:
-        """An op with its operands and attributes."""
+        """Parse `op(operands, attributes)`. `operand` parses one operand, in the caller's scope."""
         location = self.location()
         op = self.name()
         self.expect("(", f"after the op {op}")

@@ -116,6 +116,13 @@ def test_bad_stablehlo_has_a_place():
         tg.parse(text)
 
 
+def test_the_column_of_bad_stablehlo_counts_characters():
+    line = 'func.func @main(%x: tensor<f32> loc("größer")?)'
+    with pytest.raises(tg.Error) as caught:
+        tg.parse(f"// é\n{line}")
+    assert (caught.value.location.line, caught.value.location.column) == (2, line.index("?") + 1)
+
+
 def test_stablehlo_without_jax_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib", None)
     with pytest.raises(tg.Error, match=r"tensorglass\[jax\]"):

@@ -35,8 +35,11 @@ def to_hlo(text: str, file: str) -> str:
 
 def _diagnostic(message: str, text: str, file: str) -> tuple[str, Location]:
     """The cause and the place in one of MLIR's messages. A line beyond the text is one of some other file."""
-    if found := _DIAGNOSTIC.search(message):
-        line, column, cause = found.groups()
-        if int(line) <= text.count("\n") + 1:
-            return cause, Location(file, int(line), int(column), text)
-    return " ".join(message.split())[:300], Location(file)
+    lines = text.split("\n")
+    found = _DIAGNOSTIC.search(message)
+    if not found or not 1 <= int(found[1]) <= len(lines):
+        return " ".join(message.split())[:300], Location(file)
+    line, byte_column = int(found[1]), int(found[2])
+    before = lines[line - 1].encode()[: max(byte_column - 1, 0)]  # MLIR counts bytes, and we count characters
+    column = len(before.decode(errors="ignore")) + 1
+    return found[3], Location(file, line, column, text)

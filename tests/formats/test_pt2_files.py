@@ -1,5 +1,6 @@
 """A `.pt2` file gives the module that its program does, and reading one runs no code from it."""
 
+import builtins
 import io
 import json
 import logging
@@ -22,6 +23,7 @@ from torch_support import assert_same, exported, run
 
 import tensorglass as tg
 from tensorglass.formats.pt2.expressions import parse_expression
+from tensorglass.system.forking import NO_FORK
 from tensorglass_command import main
 
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
@@ -430,3 +432,19 @@ def test_a_zip_bomb_is_refused_before_it_is_unpacked(parts, marker, monkeypatch)
     parts[GRAPH] = b" " * (5 << 20)
     with pytest.raises(tg.Error, match=r"with models/model\.json it unpacks to .* more than can be read"):
         tg.load(write(parts, "bomb.pt2", zipfile.ZIP_DEFLATED))
+
+
+def test_a_fork_waits_for_the_late_imports(tmp_path, monkeypatch):
+    program = torch.export.export(nn.ReLU(), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "model.pt2")
+    real_import, was_guarded = builtins.__import__, {}
+
+    def watched_import(name, *arguments, **options):
+        if name.startswith("tensorglass.formats.pt2."):
+            was_guarded[name.rpartition(".")[2]] = NO_FORK._is_owned()
+        return real_import(name, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "__import__", watched_import)
+    tg.load(tmp_path / "model.pt2")
+    tg.load(program)
+    assert was_guarded["reader"] and was_guarded["programs"]

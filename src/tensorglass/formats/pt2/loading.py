@@ -6,6 +6,7 @@ from tensorglass.importers.dialects import extra
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
+from tensorglass.system.forking import NO_FORK
 
 FIRST_BYTES = b"PK\x03\x04"
 """A `.pt2` file is a zip archive."""
@@ -24,7 +25,8 @@ def read_archive(data: bytes, file: str) -> Module:
         extra("torch", "reading a .pt2 file")
     except Error as error:
         raise error.at(Location(file)) from None
-    from tensorglass.formats.pt2.reader import read_pt2
+    with NO_FORK:
+        from tensorglass.formats.pt2.reader import read_pt2
 
     return read_pt2(data, file)
 
@@ -32,6 +34,7 @@ def read_archive(data: bytes, file: str) -> Module:
 def from_program(program: Any, file: str = "<program>") -> Module:
     """Import a `torch.export.ExportedProgram`."""
     extra("torch", "reading an ExportedProgram")
-    from tensorglass.formats.pt2.programs import decompose, module_of
+    with NO_FORK:
+        from tensorglass.formats.pt2.programs import decompose, module_of
 
     return module_of(decompose(program, file), file, {})

@@ -88,6 +88,15 @@ def test_inputs_and_output_files(backend):
         assert_identical(dict(np.load("out.npz")), {"arr_0": a - b})
 
 
+@pytest.mark.parametrize("name", ["out.npz.gz", "out.npz.xz"])
+def test_a_compressed_output_is_read_as_inputs(name):
+    negation = "def @main(%x: f32[5]) { %y = negate(%x) return %y }"
+    np.savez("in.npz", normal(5))
+    for inputs, output in ("in.npz", name), (name, "back.npz"):
+        command("run", "-", "--inputs", inputs, "--output", output, "--backend", "interpreter", input=negation)
+    assert_identical(dict(np.load("back.npz")), {"arr_0": normal(5)})
+
+
 def test_bf16_inputs_which_numpy_saves_as_bytes():
     np.savez("in.npz", x=np.array([1.5, -2], ml_dtypes.bfloat16))
     assert "1.5, -2" in command("run", "-", "--inputs", "in.npz", input="def @main(%x: bf16[2]) { return %x }").stdout

@@ -8,7 +8,7 @@ from math import prod, sqrt
 import numpy as np
 
 from tensorglass.codegen.executables import Allocation
-from tensorglass.formats.files import explaining
+from tensorglass.formats.files import decompressed, explaining
 from tensorglass.formats.writing import Format, writing
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
@@ -82,7 +82,7 @@ def read_inputs(path: str | os.PathLike[str], signature: Signature) -> Call:
     place = Location(os.fspath(path))
     with explaining("read", path), open(path, "rb") as file:
         try:
-            stored = dict(np.lib.npyio.NpzFile(file))
+            stored = dict(np.lib.npyio.NpzFile(decompressed(file, os.fspath(path))))
         except (zipfile.BadZipFile, ValueError, EOFError) as error:
             raise Error(f"this is not an .npz file of plain arrays: {error}", place) from None
     names = [input.name for input in signature.inputs]

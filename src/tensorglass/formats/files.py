@@ -124,6 +124,13 @@ def read_stream(stream: BinaryIO, file: str, length: int = 0) -> bytes:
         raise Error(cause, Location(file)) from None
 
 
+def decompressed(stream: io.BufferedReader, file: str) -> BinaryIO:
+    """The content of an open file: decompressed in memory if it is gzip or xz, and otherwise the file itself."""
+    if stream.peek(2)[:2] in _DECOMPRESSORS:
+        return io.BytesIO(read_stream(stream, file))
+    return stream
+
+
 def _read_within_limits(stream: BinaryIO, file: str, length: int = 0) -> bytes:
     """Read in chunks, and stop at the memory limit. Neither a pipe nor a compressed file tells its length."""
     content = io.BytesIO()

@@ -93,7 +93,7 @@ def test_random_programs(seed, monkeypatch):
     """Some are scheduled as if they were large."""
     choices = random.Random(seed)
     monkeypatch.setattr(autoscheduler, "_FEWEST_TERMS", choices.choice([1, autoscheduler._FEWEST_TERMS]))
-    monkeypatch.setattr(autoscheduler, "_BUSY", choices.choice([64, 4096, autoscheduler._BUSY]))
+    monkeypatch.setattr(autoscheduler, "_BUSY_THREADS", choices.choice([64, 4096, autoscheduler._BUSY_THREADS]))
     options = [{}, {"among": ANY_DTYPE}, {"symbolic": True}, {"extents": (*MIXED, 0, 0)}][seed % 4]
     module = Generator(seed, **options).program(8)
     program = tg.compile(module, "cuda")

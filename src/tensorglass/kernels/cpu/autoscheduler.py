@@ -1,129 +1,169 @@
-"""Choosing a schedule for the CPU."""
+"""The CPU's autoscheduler, which chooses steps from strides and a cost model, never from op names.
+
+For each nest it finds the cheapest axis to vectorise. A sum of products gets a register tile instead,
+if that is cheaper still. The outer loops are then cut into tasks for the threads.
+"""
 
 from math import isqrt
 
 from tensorglass.ir.nests import Algorithm, Axis, Nest, Role
-from tensorglass.ir.sizes import estimate, next_power_of_two
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
-from tensorglass.kernels.cpu.products import best_tile, tile_product
-from tensorglass.kernels.cpu.tiling import Tiling
-from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
+from tensorglass.kernels.cpu.products import best_register_tile, tile_product
+from tensorglass.kernels.cpu.tiling import CpuTiling
+from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points, previous_power_of_two, without
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule, is_reorderable
 
 _MOST_UNROLLED_WORK = 160
+"""The most instructions in an unrolled loop body."""
 _SHORTEST_BLOCK = 32
+"""The fewest terms that are summed as a block. A shorter reduction may be unrolled."""
 _VECTORS_PER_BAND = 128
+"""How many vectors of accumulators a column reduction keeps in memory at a time."""
 _WORK_PER_VISIT = 16
+"""The instructions that repay loading and storing one of those accumulators."""
 _TRANSPOSE_TILE = 16
+"""The rows in one tile of a transpose."""
 _TILES_PER_BLOCK = 16
+"""The side of a transpose's cache block, in tiles."""
 
 
 def choose_schedule(algorithm: Algorithm, target: Target, threads: int) -> KernelSchedule:
+    """Schedule every nest. If the kernel runs a row at a time, only its loop over rows is parallel."""
     row = algorithm.row
+    threads_in_nest = None if row else threads
     schedulers = [Scheduler(Schedule.of(nest, row)) for nest in algorithm.nests]
-    cost = sum(_schedule_nest(scheduler, target, None if row else threads) for scheduler in schedulers)
+    cost = sum(_schedule_nest(scheduler, target, threads_in_nest) for scheduler in schedulers)
     nests = tuple(scheduler.schedule for scheduler in schedulers)
     if not row:
         return KernelSchedule(algorithm, nests)
     rows = Scheduler(Schedule.of_rows(row))
-    Tiling([row]).apply(rows, cost * points([row]), threads)
+    CpuTiling([row]).apply(rows, cost * points([row]), threads)
     return KernelSchedule(algorithm, nests, rows.schedule)
 
 
 def _schedule_nest(scheduler: Scheduler, target: Target, threads: int | None) -> float:
-    """Returns an estimate of its cost."""
+    """Take the steps for one nest, and return its estimated cost."""
     scheduler.normalise()
-    schedule, width = scheduler.schedule, costs.lanes(scheduler.schedule.nest, target)
-    choices = [None, *(loop.axis for loop in reversed(schedule.loops) if not schedule.runs_in_order(loop))]
-    cost_of = {axis: costs.plain_cost(schedule, axis, width, _unrolled(scheduler, axis)) for axis in choices}
-    axis = min(choices, key=cost_of.__getitem__)
-    tile = best_tile(scheduler, target)
-    if tile and tile.cost < cost_of[axis]:
-        tiling, cost = tile_product(scheduler, tile, target, threads or 1), tile.cost
-    elif schedule.nest.fold:
-        tiling, cost = _tile_fold(scheduler, axis, width), cost_of[axis]
+    nest = scheduler.schedule.nest
+    width = costs.lanes(nest, target)
+    axis, cost = _best_vector_axis(scheduler, width)
+    tile = best_register_tile(scheduler, target)
+    if tile and tile.cost < cost:
+        cost = tile.cost
+        tiling = tile_product(scheduler, tile, target, threads or 1)
+    elif nest.fold:
+        tiling = _tile_reduction(scheduler, axis, width)
     else:
-        tiling, cost = _tile_map(scheduler, axis, width), cost_of[axis]
+        tiling = _tile_map(scheduler, axis, width)
     tiling.apply(scheduler, cost, threads)
     return cost
 
 
-def _unrolled(scheduler: Scheduler, axis: Axis | None) -> Axes:
-    """The axes that are unrolled, at least in part, around vectors along one."""
+def _best_vector_axis(scheduler: Scheduler, width: int) -> tuple[Axis | None, float]:
+    """The cheapest axis to vectorise, and the cost. Ties go to no vectors at all, then to the innermost axis."""
+    schedule = scheduler.schedule
+    candidates = [loop.axis for loop in reversed(schedule.loops) if not schedule.runs_in_order(loop)]
+    cost_of = {
+        axis: costs.vectorised_cost(schedule, axis, width, _unrolled_around(scheduler, axis))
+        for axis in [None, *candidates]
+    }
+    best = min(cost_of, key=cost_of.__getitem__)
+    return best, cost_of[best]
+
+
+def _unrolled_around(scheduler: Scheduler, axis: Axis | None) -> Axes:
+    """The axes that would be unrolled, at least in part, around vectors along `axis`."""
     nest = scheduler.schedule.nest
     if axis is None or axis.role is Role.REDUCED:
         return []
-    if not nest.fold:
-        across = _transposed_axis(scheduler, axis)
-        return [across] if across and costs.arithmetic(nest.final) * _TRANSPOSE_TILE <= _MOST_UNROLLED_WORK else []
-    reduced = scheduler.axes(Role.REDUCED)
-    is_fixed = all(isinstance(x.extent, int) for x in reduced)
-    return reduced if is_fixed and points(reduced) <= min(_SHORTEST_BLOCK, _MOST_UNROLLED_WORK / _work(nest)) else []
+    if nest.fold:
+        reduced = scheduler.axes(Role.REDUCED)
+        return reduced if _is_worth_unrolling(nest, reduced) else []
+    across = _transposed_axis(scheduler, axis)
+    if across and costs.arithmetic(nest.final) * _TRANSPOSE_TILE <= _MOST_UNROLLED_WORK:
+        return [across]
+    return []
 
 
-def _work(nest: Nest) -> int:
-    return max(1, costs.arithmetic(nest.repeated) + len(costs.loaded_at(nest.repeated)))
+def _work_per_term(nest: Nest) -> int:
+    return max(1, costs.arithmetic(nest.repeated) + len(costs.load_indices(nest.repeated)))
 
 
-def _tile_map(scheduler: Scheduler, axis: Axis | None, width: int) -> Tiling:
+def _is_worth_unrolling(nest: Nest, reduced: Axes) -> bool:
+    terms = points(reduced)
+    is_small = terms <= _SHORTEST_BLOCK and terms * _work_per_term(nest) <= _MOST_UNROLLED_WORK
+    return is_small and are_static(reduced)
+
+
+def _tile_map(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuTiling:
+    """Tile a nest that has no reduction, with vectors along `axis`."""
     if axis is None:
-        return Tiling(scheduler.axes())
-    across, is_unrolled = _transposed_axis(scheduler, axis), bool(_unrolled(scheduler, axis))
-    others = [other for other in scheduler.axes() if other not in (axis, across)]
+        return CpuTiling(scheduler.axes())
+    across = _transposed_axis(scheduler, axis)
+    is_unrolled = bool(_unrolled_around(scheduler, axis))
+    others = without(scheduler.axes(), [axis, across])
     vectors, vector = scheduler.split(axis, width)
     if across is None:
-        return Tiling([other for other in scheduler.axes() if other not in vector], vector=vector)
-    # The lines of cache that one vector touches are used up by the next few. Unrolled, those share their loads.
+        return CpuTiling(without(scheduler.axes(), vector), vector=vector)
+
+    # A transpose. The cache lines that one vector touches are used up by the next few vectors.
     tiles, tile = scheduler.split(across, _TRANSPOSE_TILE)
     if not is_unrolled:
-        return Tiling(others + tiles + vectors, middle=tile, vector=vector)
-    (tile_blocks, tiles), (blocks, vectors) = (
-        scheduler.cut(tiles, _TILES_PER_BLOCK),
-        scheduler.cut(vectors, _TILES_PER_BLOCK),
-    )
-    return Tiling(others + tile_blocks + blocks, middle=vectors + tiles, unrolled=tile, vector=vector)
+        return CpuTiling(others + tiles + vectors, middle=tile, vector=vector)
+    # Unrolled, those vectors share their loads.
+    tile_blocks, tiles = scheduler.tile(tiles, _TILES_PER_BLOCK)
+    vector_blocks, vectors = scheduler.tile(vectors, _TILES_PER_BLOCK)
+    outer = others + tile_blocks + vector_blocks
+    return CpuTiling(outer, middle=vectors + tiles, unrolled=tile, vector=vector)
 
 
 def _transposed_axis(scheduler: Scheduler, axis: Axis) -> Axis | None:
-    """Another axis, along which an access that is scattered along this one is contiguous."""
+    """The axis, if any, along which an access that is strided along `axis` is contiguous."""
     schedule = scheduler.schedule
-    for index in costs.final_accesses(schedule.nest):
-        if abs(estimate(schedule.stride(index, axis) or 0)) >= _TRANSPOSE_TILE:
-            return next((x for x in scheduler.axes(Role.FREE) if schedule.stride(index, x) == 1), None)
+    for index in costs.epilogue_accesses(schedule.nest):
+        if costs.stride_length(schedule, index, axis) >= _TRANSPOSE_TILE:
+            contiguous = (other for other in scheduler.axes(Role.FREE) if schedule.stride(index, other) == 1)
+            return next(contiguous, None)
     return None
 
 
-def _tile_fold(scheduler: Scheduler, axis: Axis | None, width: int) -> Tiling:
+def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuTiling:
+    """Tile a reduction, with vectors along `axis`, which may be a free or a reduced one."""
     nest = scheduler.schedule.nest
-    free, reduced = ([x for x in scheduler.axes(role) if x != axis] for role in (Role.FREE, Role.REDUCED))
-    work = _work(nest)
-    is_short = all(isinstance(x.extent, int) for x in reduced) and points(reduced) * work <= _MOST_UNROLLED_WORK
-    is_short = is_short and points(reduced) <= _SHORTEST_BLOCK
+    free = without(scheduler.axes(Role.FREE), [axis])
+    reduced = without(scheduler.axes(Role.REDUCED), [axis])
+    work = _work_per_term(nest)
+    is_unrolled = _is_worth_unrolling(nest, reduced)
     vectors: Axes = []
     vector: Axes = []
     if axis:
-        vectors, vector = scheduler.split(axis, _lanes_of_totals(axis, width, work, is_short))
+        vectors, vector = scheduler.split(axis, _accumulator_lanes(axis, width, work, is_unrolled))
     if axis and axis.role is Role.REDUCED:
-        reduced, vectors, is_short = reduced + vectors, [], False
-    if is_short:
-        return Tiling(free + vectors, unrolled=reduced, vector=vector)
+        reduced += vectors
+        vectors = []
+    elif is_unrolled:
+        return CpuTiling(free + vectors, unrolled=reduced, vector=vector)
+
+    # Summing in blocks of about the square root of the length keeps the rounding error small.
     blocks: Axes = []
-    if nest.fold and nest.fold.identity:
-        blocks, reduced = scheduler.cut(reduced, max(_SHORTEST_BLOCK, isqrt(points(reduced))))
+    if is_reorderable(nest):
+        blocks, reduced = scheduler.tile(reduced, max(_SHORTEST_BLOCK, isqrt(points(reduced))))
     if blocks and points(vectors) > 1:
-        # Memory keeps up only along the rows, so go down the columns just far enough to repay fetching their totals.
-        vectors, along = scheduler.cut(vectors, _VECTORS_PER_BAND)
-        bands, down = scheduler.cut(reduced, _WORK_PER_VISIT / work)
-        reduced = bands + along + down
-    return Tiling(free + vectors, blocks, reduced=reduced, vector=vector)
+        # A column reduction. Memory keeps up only along the rows, so go down the columns just far
+        # enough to repay loading their accumulators.
+        vectors, along_row = scheduler.tile(vectors, _VECTORS_PER_BAND)
+        bands, down_column = scheduler.tile(reduced, _WORK_PER_VISIT / work)
+        reduced = bands + along_row + down_column
+    return CpuTiling(free + vectors, blocks, reduced=reduced, vector=vector)
 
 
-def _lanes_of_totals(axis: Axis, width: int, work: int, is_short: bool) -> int:
-    """Several registers of totals, so that one update need not wait for the last."""
+def _accumulator_lanes(axis: Axis, width: int, work: int, is_unrolled: bool) -> int:
+    """The lanes of a reduction's vector: several registers, so that one update need not wait for the last."""
     extent = points([axis])
     if axis.role is Role.REDUCED:
         extent //= 4  # each register has to be combined in the end, which only a long axis repays
-    elif is_short:
+    elif is_unrolled:
         return width
-    return max(width, min(width * (4 if work < 12 else 2), next_power_of_two(extent + 1) // 2))
+    registers = 4 if work < 12 else 2
+    return max(width, min(width * registers, previous_power_of_two(extent)))

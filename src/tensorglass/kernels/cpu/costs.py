@@ -1,4 +1,4 @@
-"""A rough model of what a nest costs, in instructions. It is only ever used to compare schedules."""
+"""A rough cost model for the CPU, in instructions. It only compares schedules and sizes tasks."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,77 +6,97 @@ from tensorglass.ir.nests import Axis, Nest, Role
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Size, estimate
 from tensorglass.ir.targets import Target
-from tensorglass.kernels.schedule.scheduler import points
+from tensorglass.kernels.schedule.scheduler import ceil_div, points
 from tensorglass.kernels.schedule.schedules import Schedule
 from tensorglass.primitives import OPS
 
 SCATTERED = 3.0
-"""To load or store one lane on its own."""
+"""The cost of loading or storing one lane on its own, as a gather or a scatter does."""
 TRANSPOSED = 0.5
-"""To load one lane as part of a square that is transposed in registers."""
-_ACROSS_LANES = 24
-"""To combine the lanes of a total."""
+"""The cost of loading one lane as part of a square that is transposed in registers."""
+_HORIZONTAL_REDUCTION = 24
+"""The cost of combining the lanes of a vector accumulator."""
 _LATENCY = 6
-"""What a total that waits for its last update loses."""
+"""What a scalar accumulator loses by waiting for its last update."""
+_LONGEST_SHUFFLED_STRIDE = 4
+"""Up to this stride, a vector is picked out of whole vectors, and is not gathered lane by lane."""
 
 
 def lanes(nest: Nest, target: Target) -> int:
-    """How many of its widest elements fill a register. Narrow ones are mostly computed on as 32 bits."""
+    """How many of a nest's widest elements fill a register. Narrow ones are mostly computed on as 32 bits."""
     stored = [node for node in nest.repeated + nest.final if node.op == "load" or node.dtype.is_float]
     widths = [node.dtype.bytes for node in stored] + [write.value.dtype.bytes for write in nest.writes]
     return target.vector_bytes // max(4, *widths)
 
 
 def arithmetic(nodes: Iterable[Node]) -> int:
+    """The cost of some scalar nodes, without their loads."""
     return sum(OPS[node.op].weight for node in nodes if node.op in OPS)
 
 
-def loaded_at(nodes: Iterable[Node]) -> list[Size]:
+def load_indices(nodes: Iterable[Node]) -> list[Size]:
     return [node.attributes["index"] for node in nodes if node.op == "load"]
 
 
-def final_accesses(nest: Nest) -> list[Size]:
-    return loaded_at(nest.final) + [write.index for write in nest.writes]
+def epilogue_accesses(nest: Nest) -> list[Size]:
+    """The indices that are loaded or stored once for each result."""
+    return load_indices(nest.final) + [write.index for write in nest.writes]
 
 
-def plain_cost(schedule: Schedule, axis: Axis | None, width: int, unrolled: Sequence[Axis] = ()) -> float:
-    """With vectors of `width` lanes along one axis, or with none. Loads are shared along the `unrolled` axes."""
-    nest, axes = schedule.nest, [loop.axis for loop in schedule.loops]
-    results = points([x for x in axes if x.role is not Role.REDUCED])
-    is_across = axis is not None and axis.role is Role.REDUCED
+def stride_length(schedule: Schedule, index: Size, axis: Axis) -> int:
+    """Estimate the absolute stride of an access along an axis. An uneven one counts as 0."""
+    return abs(estimate(schedule.stride(index, axis) or 0))
+
+
+def vectorised_cost(schedule: Schedule, axis: Axis | None, width: int, unrolled: Sequence[Axis] = ()) -> float:
+    """The cost of a nest with vectors of `width` lanes along one axis, or in scalars if that is None.
+
+    A gather is cheaper if it is contiguous along an `unrolled` axis, since it becomes a transpose.
+    """
+    nest = schedule.nest
+    axes = [loop.axis for loop in schedule.loops]
+
+    def is_transposed(index: Size, along: Axis | None) -> bool:
+        if along is None or stride_length(schedule, index, along) <= _LONGEST_SHUFFLED_STRIDE:
+            return False
+        return any(schedule.stride(index, other) == 1 for other in unrolled)
 
     def cost(nodes: Sequence[Node], stores: list[Size], along: Axis | None) -> float:
-        loads = loaded_at(nodes)
-        squares = [
-            x
-            for x in loads
-            if along and is_scattered(schedule, x, along) and any(schedule.stride(x, y) == 1 for y in unrolled)
-        ]
-        others = [x for x in loads if x not in squares] + stores
-        return point_cost(schedule, nodes, others, along, width) + TRANSPOSED * len(squares)
+        loads = load_indices(nodes)
+        plain = [index for index in loads if not is_transposed(index, along)]
+        transposed = len(loads) - len(plain)
+        return point_cost(schedule, nodes, plain + stores, along, width) + TRANSPOSED * transposed
 
-    final = cost(nest.final, [write.index for write in nest.writes], None if is_across else axis)
-    repeated = cost(nest.repeated, [], axis)
-    waiting = _LATENCY if nest.fold and axis is None else 0
-    return results * (final + _ACROSS_LANES * is_across) + points(axes) * (repeated + waiting)
+    stores = [write.index for write in nest.writes]
+    if axis is not None and axis.role is Role.REDUCED:
+        per_result = cost(nest.final, stores, None) + _HORIZONTAL_REDUCTION
+    else:
+        per_result = cost(nest.final, stores, axis)
+    per_term = cost(nest.repeated, [], axis)
+    if nest.fold and axis is None:
+        per_term += _LATENCY
+    results = points([other for other in axes if other.role is not Role.REDUCED])
+    return results * per_result + points(axes) * per_term
 
 
 def point_cost(
     schedule: Schedule, nodes: Sequence[Node], accesses: Sequence[Size], axis: Axis | None, width: int
 ) -> float:
+    """The cost of some arithmetic and accesses at one point, with vectors along `axis` or in scalars."""
     if axis is None:
         return arithmetic(nodes) + len(accesses)
     extent = points([axis])
-    share = -(-extent // width) / extent
-    return share * arithmetic(nodes) + sum(_access(schedule.stride(x, axis), share) for x in accesses)
+    vectors_per_point = ceil_div(extent, width) / extent
+    memory = sum(_access_cost(schedule.stride(index, axis), vectors_per_point) for index in accesses)
+    return vectors_per_point * arithmetic(nodes) + memory
 
 
-def is_scattered(schedule: Schedule, index: Size, axis: Axis) -> bool:
-    return abs(estimate(schedule.stride(index, axis) or 0)) > 4
-
-
-def _access(stride: Size | None, share: float) -> float:
+def _access_cost(stride: Size | None, vectors_per_point: float) -> float:
     if stride is None:
-        return 2 * SCATTERED
+        return 2 * SCATTERED  # each lane also has to compute its address
     distance = abs(estimate(stride))
-    return share if distance <= 1 else min(SCATTERED, 3 * distance * share) if distance <= 4 else SCATTERED
+    if distance <= 1:
+        return vectors_per_point
+    if distance <= _LONGEST_SHUFFLED_STRIDE:
+        return min(SCATTERED, 3 * distance * vectors_per_point)
+    return SCATTERED

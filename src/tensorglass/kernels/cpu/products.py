@@ -1,8 +1,15 @@
-"""The schedule for sums of products: a tile of totals in registers, fed from a packed panel.
+"""The CPU's schedule for sums of products: a register-tiled micro-kernel, fed from packed panels.
 
-It is chosen from the indices alone, so it serves matrix products, convolutions and their
-gradients alike. The columns of the tile are vectors along an axis that only one factor moves with.
-Its rows lie along an axis that only the other moves with, whose elements are broadcast.
+The structure is that of BLIS, but it is found from the indices alone, so it serves matrix products,
+convolutions and their gradients alike. One factor is loaded as vectors, along an axis that only it
+moves with: the columns. The other is broadcast, and the axes that only it moves with are the rows.
+
+    for each panel of columns, and block of rows:     parallel
+        for each block of terms:
+            pack the panel
+            for each tile of rows:
+                for each term in the block:           the micro-kernel
+                    accumulators[height, vectors] += broadcast * vector
 """
 
 from collections.abc import Iterator
@@ -15,28 +22,43 @@ from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Size, estimate
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
-from tensorglass.kernels.cpu.tiling import Tiling, tasks_wanted
-from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points
+from tensorglass.kernels.cpu.tiling import CpuTiling, tasks_wanted
+from tensorglass.kernels.schedule.scheduler import (
+    Axes,
+    Scheduler,
+    are_static,
+    ceil_div,
+    points,
+    sum_of_products,
+    without,
+)
 
 _PANEL_BYTES = 128 << 10
-"""A panel stays in the second-level cache while the rows go by."""
+"""A packed panel stays in the L2 cache while the rows go by."""
 _LONGEST_BLOCK = 1024
 """The most terms that are added one after another."""
 _ROWS_PER_PANEL = 512
 """Enough rows to pay for packing a panel, yet few enough to stay in cache for the next."""
 _SHORTEST_RUN = 256
-"""In bytes. Narrower panels are staged together, since memory is slow to give a line here and a line there."""
+"""In bytes. Narrower panels are packed together, since memory is slow to give a line here and a line there."""
 _FEWEST_ROWS_TO_PACK = 24
+"""With fewer, a factor that is already contiguous is read in place."""
 _MOST_VECTORS = 4
+"""The greatest width of a register tile."""
 _COST_OF_WRAPPING = 1.06
-_BUSY = 8
-"""The multiply-adds that must be under way to keep the machine busy."""
-_UNROLLED_PRODUCTS = 96
+"""The slowdown of a register tile whose rows run on from one axis into the next."""
+_FMAS_IN_FLIGHT = 8
+"""The independent multiply-adds that it takes to hide their latency."""
+_UNROLLED_FMAS = 96
+"""The most multiply-adds in the unrolled body of a micro-kernel."""
 
 
 @dataclass(frozen=True)
 class RegisterTile:
+    """A candidate micro-kernel, with `height` rows of `vectors` vector accumulators."""
+
     cost: float
+    """Of the whole nest."""
     columns: Axis
     rows: Axes
     """All the axes that only the broadcast factor moves with. The tile lies along the last."""
@@ -45,128 +67,195 @@ class RegisterTile:
     vectors: int
     height: int
     panel: str
-    """The load that gives the vectors."""
+    """The name of the load that gives the vectors."""
     broadcast: Node
+    """The factor that is broadcast."""
 
 
-def best_tile(scheduler: Scheduler, target: Target) -> RegisterTile | None:
-    return min(_tiles(scheduler, target), key=lambda tile: tile.cost, default=None)
+# Choosing the register tile
 
 
-def _tiles(scheduler: Scheduler, target: Target) -> Iterator[RegisterTile]:
-    schedule, fold = scheduler.schedule, scheduler.schedule.nest.fold
-    if not (fold and fold.identity and fold.updated[0].op == "add" and fold.term.op == "multiply"):
+def best_register_tile(scheduler: Scheduler, target: Target) -> RegisterTile | None:
+    """The cheapest register tile, or None if the nest is no sum of products with rows and columns."""
+    return min(_candidates(scheduler, target), key=lambda tile: tile.cost, default=None)
+
+
+def _candidates(scheduler: Scheduler, target: Target) -> Iterator[RegisterTile]:
+    """Try each factor as the vector one, and each axis that only it moves with as the columns."""
+    schedule = scheduler.schedule
+    fold = sum_of_products(schedule.nest)
+    if not fold:
         return
-    width, free = costs.lanes(schedule.nest, target), scheduler.axes(Role.FREE)
-    for wide, narrow in permutations(fold.term.operands):
-        rows = [axis for axis in free if axis.symbol not in schedule.variables(wide)]
-        loads = {name: x for name, x in schedule.loads.items() if x in set(post_order([wide]))}
-        for columns in (x for x in free if x not in rows and x.symbol not in schedule.variables(narrow)):
-            moving = [name for name, node in loads.items() if columns.symbol in schedule.variables(node)]
-            if len(moving) != 1 or not rows:
+    free = scheduler.axes(Role.FREE)
+    for vector_factor, broadcast in permutations(fold.term.operands):
+        rows = [axis for axis in free if axis.symbol not in schedule.variables(vector_factor)]
+        if not rows:
+            continue
+        in_factor = set(post_order([vector_factor]))
+        loads = {name: load for name, load in schedule.loads.items() if load in in_factor}
+        for columns in without(free, rows):
+            if columns.symbol in schedule.variables(broadcast):
                 continue
-            around = _cost_around_tile(scheduler, columns, rows, moving[0], width)
-            for along, vectors in product(_ways_down(scheduler, rows), range(1, _MOST_VECTORS + 1)):
-                order = [axis for axis in rows if axis not in along] + along
-                steps = points([axis for axis in scheduler.axes() if axis not in (columns, *along)])
-                steps_cost = steps * (1 if len(along) == 1 else _COST_OF_WRAPPING)
-                # Besides the totals, one register holds each vector of the panel, and two take the broadcasts by turns.
-                for height in range(1, min(12 if vectors == 1 else 8, (target.registers - 2) // vectors - 1) + 1):
-                    cost = steps_cost * _step_cost(-(-points([columns]) // width), vectors, points(along), height)
-                    yield RegisterTile(cost + around, columns, order, len(along), vectors, height, moving[0], narrow)
+            moving = [name for name, load in loads.items() if columns.symbol in schedule.variables(load)]
+            if len(moving) == 1:
+                yield from _tile_shapes(scheduler, target, columns, rows, moving[0], broadcast)
 
 
-def _ways_down(scheduler: Scheduler, rows: Axes) -> list[Axes]:
+def _tile_shapes(
+    scheduler: Scheduler, target: Target, columns: Axis, rows: Axes, panel: str, broadcast: Node
+) -> Iterator[RegisterTile]:
+    """Every width and height that fits the registers, along each choice of row axes."""
+    width = costs.lanes(scheduler.schedule.nest, target)
+    overhead = _packing_and_epilogue_cost(scheduler, columns, rows, panel, width)
+    all_vectors = ceil_div(points([columns]), width)
+    for along in _row_choices(scheduler, rows):
+        order = without(rows, along) + along
+        all_rows = points(along)
+        updates: float = points(without(scheduler.axes(), [columns, *along]))
+        if len(along) > 1:
+            updates *= _COST_OF_WRAPPING
+        for vectors in range(1, _MOST_VECTORS + 1):
+            for height in range(1, _greatest_height(target, vectors) + 1):
+                cost = updates * _update_cost(all_vectors, vectors, all_rows, height) + overhead
+                yield RegisterTile(cost, columns, order, len(along), vectors, height, panel, broadcast)
+
+
+def _greatest_height(target: Target, vectors: int) -> int:
+    # Besides the accumulators, a register holds each vector of the panel, and two take the broadcasts.
+    fitting = (target.registers - 2) // vectors - 1
+    return min(fitting, 12 if vectors == 1 else 8)
+
+
+def _row_choices(scheduler: Scheduler, rows: Axes) -> list[Axes]:
     """A tile lies along one axis or, as in a narrow image, goes on from the end of one line into the next."""
-    pairs = (
-        list(pair) for pair in pairwise(scheduler.axes()) if all(x in rows and isinstance(x.extent, int) for x in pair)
-    )
-    return [[axis] for axis in reversed(rows)] + list(pairs)
+    choices = [[axis] for axis in reversed(rows)]
+    for outer, inner in pairwise(scheduler.axes()):
+        if outer in rows and inner in rows and are_static([outer, inner]):
+            choices.append([outer, inner])
+    return choices
 
 
-def _step_cost(all_vectors: int, vectors: int, all_rows: int, height: int) -> float:
-    """For one term of every total in a plane of the result."""
+def _update_cost(all_vectors: int, vectors: int, all_rows: int, height: int) -> float:
+    """The cost of a rank-1 update of a whole plane of the result, tails included."""
 
     def tiles(extent: int, size: int) -> list[tuple[int, int]]:
-        return [(extent // size, size), (1 if extent % size else 0, extent % size)]
+        """The number and the size of the full tiles, and of the tail."""
+        full, tail = divmod(extent, size)
+        return [(full, size), (min(tail, 1), tail)]
 
-    return sum(
-        across * down * (max(wide * high, wide + high, _BUSY) + (wide + high + 2) / 16)
-        for (across, wide), (down, high) in product(tiles(all_vectors, vectors), tiles(all_rows, height))
-    )
+    def tile_cost(wide: int, high: int) -> float:
+        multiply_adds = wide * high
+        loads = wide + high
+        return max(multiply_adds, loads, _FMAS_IN_FLIGHT) + (loads + 2) / 16
+
+    shapes = product(tiles(all_vectors, vectors), tiles(all_rows, height))
+    return sum(across * down * tile_cost(wide, high) for (across, wide), (down, high) in shapes)
 
 
-def _cost_around_tile(scheduler: Scheduler, columns: Axis, rows: Axes, panel: str, width: int) -> float:
-    """Of packing the panels and writing the results."""
+def _packing_and_epilogue_cost(scheduler: Scheduler, columns: Axis, rows: Axes, panel: str, width: int) -> float:
     schedule = scheduler.schedule
-    (index,) = costs.loaded_at([schedule.loads[panel]])
-    packing = costs.point_cost(schedule, (), [index], columns, width)
+    nest = schedule.nest
+    per_result = costs.point_cost(schedule, nest.final, costs.epilogue_accesses(nest), columns, width)
+    epilogue = per_result * points(scheduler.axes(Role.FREE))
+    index = schedule.loads[panel].attributes["index"]
+    if _is_prepacked(scheduler, index, columns, width):
+        return epilogue
+
+    per_element = costs.point_cost(schedule, (), [index], columns, width)
     reduced = scheduler.axes(Role.REDUCED)
     if points(reduced) % 4 == 0 and any(schedule.stride(index, axis) == 1 for axis in reduced):
-        packing = min(packing, costs.TRANSPOSED)
-    packed = (
-        0
-        if _is_packed(scheduler, index, columns, width)
-        else points(scheduler.axes()) / min(points(rows), 2 * _ROWS_PER_PANEL)
-    )
-    writing = costs.point_cost(schedule, schedule.nest.final, costs.final_accesses(schedule.nest), columns, width)
-    return packing * packed + writing * points(scheduler.axes(Role.FREE))
+        per_element = min(per_element, costs.TRANSPOSED)
+    reuse = min(points(rows), 2 * _ROWS_PER_PANEL)
+    elements = points(scheduler.axes()) / reuse
+    return per_element * elements + epilogue
 
 
-def _is_packed(scheduler: Scheduler, index: Size, columns: Axis, width: int) -> bool:
-    """Whether one term's vectors come soon after the last one's."""
-    along, down = (scheduler.schedule.stride(index, axis) for axis in (columns, scheduler.axes(Role.REDUCED)[-1]))
+def _is_prepacked(scheduler: Scheduler, index: Size, columns: Axis, width: int) -> bool:
+    """Whether a factor already lies as a panel would: each term's vectors come soon after the last one's."""
+    along = scheduler.schedule.stride(index, columns)
+    down = scheduler.schedule.stride(index, scheduler.axes(Role.REDUCED)[-1])
     return along == 1 and down is not None and abs(estimate(down)) <= width * _MOST_VECTORS
 
 
-def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threads: int) -> Tiling:
-    schedule, width = scheduler.schedule, costs.lanes(scheduler.schedule.nest, target)
-    load, all_rows = schedule.loads[tile.panel], points(tile.rows)
-    index, panel_bytes = load.attributes["index"], target.vector_bytes * tile.vectors
-    others = [axis for axis in scheduler.axes(Role.FREE) if axis != tile.columns and axis not in tile.rows]
-    is_contiguous = schedule.stride(index, tile.columns) == 1
-    is_packed = _is_packed(scheduler, index, tile.columns, width)
-    packs = not is_packed and all_rows >= (_FEWEST_ROWS_TO_PACK if is_contiguous else tile.height + 1)
-    is_far = estimate(load.attributes["buffer"].type.bytes) >= 2 * _PANEL_BYTES and not nodes_in(index)
+# The loops around it
 
+
+def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threads: int) -> CpuTiling:
+    """Split the loops of a sum of products for a register tile, with cache blocking around it."""
+    schedule = scheduler.schedule
+    width = costs.lanes(schedule.nest, target)
+    load = schedule.loads[tile.panel]
+    index = load.attributes["index"]
+    all_rows = points(tile.rows)
+    others = without(scheduler.axes(Role.FREE), [tile.columns, *tile.rows])
+
+    # Whether to pack the vector factor, and whether to prefetch it.
+    is_contiguous = schedule.stride(index, tile.columns) == 1
+    rows_to_repay_packing = _FEWEST_ROWS_TO_PACK if is_contiguous else tile.height + 1
+    packs = all_rows >= rows_to_repay_packing and not _is_prepacked(scheduler, index, tile.columns, width)
+    exceeds_cache = estimate(load.attributes["buffer"].type.bytes) >= 2 * _PANEL_BYTES
+    prefetches = exceeds_cache and not nodes_in(index)
+
+    # The columns: panels, then neighbouring panels that are packed together, then vectors.
     panels, (panel,) = scheduler.split(tile.columns, width * tile.vectors)
     vectors, vector = scheduler.split(panel, width)
-    together = min(_SHORTEST_RUN // panel_bytes, points(panels) // tasks_wanted(threads))
-    is_wide = packs and is_contiguous and is_far and together > 1
-    panels, neighbours = scheduler.cut(panels, together) if is_wide else (panels, [])
-    moving = [x for x in others if x.symbol not in schedule.variables(tile.broadcast)]
-    others, panels = [x for x in others if x not in moving], moving + panels
+    bytes_per_term = target.vector_bytes * tile.vectors
+    together = min(_SHORTEST_RUN // bytes_per_term, points(panels) // tasks_wanted(threads))
+    neighbours: Axes = []
+    if packs and is_contiguous and prefetches and together > 1:
+        panels, neighbours = scheduler.tile(panels, together)
+    more_columns = [axis for axis in others if axis.symbol not in schedule.variables(tile.broadcast)]
+    batch = without(others, more_columns)
+    panels = more_columns + panels
+
+    # The rows of the register tile.
     row_tiles, tile_rows = scheduler.split(scheduler.merge(tile.rows[-tile.merged :]), tile.height)
-    blocks, reduced = _blocks(scheduler, index, min(_LONGEST_BLOCK, _PANEL_BYTES // (panel_bytes * points(neighbours))))
-    reduced, steps = _unroll_terms(scheduler, reduced, _UNROLLED_PRODUCTS // points(tile_rows + vectors))
+    rows = tile.rows[: -tile.merged] + row_tiles
 
-    rows, row_blocks_wanted = (
-        tile.rows[: -tile.merged] + row_tiles,
-        -(-tasks_wanted(threads) // points(others + panels)),
-    )
-    per_block = _ROWS_PER_PANEL * (1 if is_contiguous else 2) / tile.height
+    # The terms: blocks whose panel fits the cache, then the micro-kernel's loop, unrolled a little.
+    depth = min(_LONGEST_BLOCK, _PANEL_BYTES // (bytes_per_term * points(neighbours)))
+    blocks, reduced = _block_terms(scheduler, index, depth)
+    reduced, unrolled_terms = _unroll_terms(scheduler, reduced, _UNROLLED_FMAS // points(tile_rows + vectors))
+
+    # Blocks of rows, made smaller if there would be too few tasks.
+    rows_per_block = _ROWS_PER_PANEL if is_contiguous else 2 * _ROWS_PER_PANEL
+    tiles_per_block = rows_per_block / tile.height
+    row_blocks_wanted = ceil_div(tasks_wanted(threads), points(batch + panels))
     if not blocks or points(rows) >= 4 * row_blocks_wanted:  # or else threads had better share the sum
-        per_block = min(per_block, points(rows) / row_blocks_wanted)
-    row_blocks, rows = scheduler.cut(rows, per_block)
-    # Whichever factor is larger is the one that is read from memory only once.
+        tiles_per_block = min(tiles_per_block, points(rows) / row_blocks_wanted)
+    row_blocks, rows = scheduler.tile(rows, tiles_per_block)
+
+    # The larger factor goes outermost, so that it is read from memory only once.
     outer = row_blocks + panels if all_rows > points([tile.columns]) else panels + row_blocks
-    loads = (tile.panel if is_wanted else None for is_wanted in (packs, is_far))
-    return Tiling(others + outer, blocks, neighbours + rows, reduced, steps + tile_rows + vectors, vector, *loads)
+    return CpuTiling(
+        outer=batch + outer,
+        blocks=blocks,
+        middle=neighbours + rows,
+        reduced=reduced,
+        unrolled=unrolled_terms + tile_rows + vectors,
+        vector=vector,
+        staged=tile.panel if packs else None,
+        prefetched=tile.panel if prefetches else None,
+    )
 
 
-def _blocks(scheduler: Scheduler, index: Size, depth: int) -> tuple[Axes, Axes]:
-    """A block is a stretch of the panel as it lies in memory. Within it, the terms keep their order."""
-    strides = {
-        axis: abs(estimate(scheduler.schedule.stride(index, axis) or 0)) for axis in scheduler.axes(Role.REDUCED)
-    }
-    blocks, inside = scheduler.cut(sorted(strides, key=lambda axis: -strides[axis]), depth)
+def _block_terms(scheduler: Scheduler, index: Size, depth: int) -> tuple[Axes, Axes]:
+    """Tile the reduced loops so that a block is a stretch of the panel as it lies in memory.
+
+    Within a block, the terms keep their order.
+    """
+    schedule = scheduler.schedule
+    in_memory_order = sorted(scheduler.axes(Role.REDUCED), key=lambda axis: -costs.stride_length(schedule, index, axis))
+    blocks, inside = scheduler.tile(in_memory_order, depth)
     return blocks, [axis for axis in scheduler.axes(Role.REDUCED) if axis in inside]
 
 
 def _unroll_terms(scheduler: Scheduler, reduced: Axes, most: int) -> tuple[Axes, Axes]:
-    extent = reduced[-1].extent
-    factor = max((n for n in (4, 2, 3) if n <= most and extent % n == 0), default=1)
-    if not isinstance(extent, int) or any(reduced[-1].symbol.size == x.inner for x in scheduler.schedule.limits):
-        factor = 1  # a last, shorter round would be a second copy of the tile
-    outer, inner = scheduler.split(reduced[-1], factor)
+    """Split up to `most` terms off the innermost reduced loop, for unrolling."""
+    axis = reduced[-1]
+    has_tail = any(axis.symbol.size == limit.inner for limit in scheduler.schedule.limits)
+    if has_tail or not isinstance(axis.extent, int):
+        return reduced, []  # a last, shorter round would be a second copy of the micro-kernel
+    factor = max((n for n in (2, 3, 4) if n <= most and axis.extent % n == 0), default=1)
+    outer, inner = scheduler.split(axis, factor)
     return reduced[:-1] + outer, inner

@@ -1,4 +1,9 @@
-"""Settling what the threads of a block have in common: where each such buffer is kept, and where they must wait."""
+"""Choosing a memory space for each buffer of a GPU block, and inserting barriers against races.
+
+Both follow from the indices. A buffer of which each thread touches only its own slice lives in
+registers, and the others go to shared memory while that lasts. A barrier comes before each statement
+that has a hazard with what the block has done since the last barrier.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -30,49 +35,66 @@ from tensorglass.kernels.lower.parts import is_outermost_loop, lasting_buffers
 from tensorglass.kernels.memory.arena import aligned
 
 _SHARED_BYTES = 48 << 10
-"""What a block may declare on any GPU."""
+"""The shared memory that a block may declare on any GPU."""
 _MOST_PRIVATE = 256
+"""The most elements of one buffer that a thread keeps in registers."""
 
 
 def synchronised(kernel: Kernel) -> Kernel:
-    """What lies outside the loops over blocks is run by one block. The kernel's own temporaries outlast each part."""
+    """Give a kernel its barriers and memory spaces. Code outside the block loops is run by a single block."""
     body: Block = ()
     lasting = lasting_buffers(kernel.body)
-    for is_spread, group in groupby(kernel.body, is_outermost_loop):
-        statements = tuple(group)
-        body += tuple(map(_in_blocks, statements)) if is_spread else _synchronised(statements, lasting)
+    for is_grid, statements in groupby(kernel.body, is_outermost_loop):
+        if is_grid:
+            body += tuple(map(_synchronise_grid, statements))
+        else:
+            body += _synchronise_block(tuple(statements), lasting)
     return replace(kernel, body=body)
 
 
-def _in_blocks(loop: Statement) -> For:
+def _synchronise_grid(loop: Statement) -> For:
     assert isinstance(loop, For)
-    goes_on = len(loop.body) == 1 and is_outermost_loop(loop.body[0])
-    return replace(loop, body=(_in_blocks(loop.body[0]),) if goes_on else _synchronised(loop.body))
+    if len(loop.body) == 1 and is_outermost_loop(loop.body[0]):
+        return replace(loop, body=(_synchronise_grid(loop.body[0]),))
+    return replace(loop, body=_synchronise_block(loop.body))
 
 
-def _synchronised(block: Block, lasting: Container[Buffer] = ()) -> Block:
-    return _Synchroniser(_spaces(block, lasting)).block(block, _Touched())[0] if block_size(block) > 1 else block
+def _synchronise_block(block: Block, lasting: Container[Buffer] = ()) -> Block:
+    """Synchronise the code of one GPU block. The `lasting` buffers outlive it, so they stay in global memory."""
+    if block_size(block) <= 1:
+        return block
+    inserter = _BarrierInserter(_memory_spaces(block, lasting))
+    statements, _ = inserter.block(block, _Accesses())
+    return statements
 
 
 def threads_of(statement: Statement) -> tuple[list[For], Block]:
-    """The loops bound to threads that a statement begins with, and what is inside them."""
+    """The thread loops that a statement begins with, and what is inside them."""
     return peeled((statement,), lambda mode: mode is Mode.THREAD)
 
 
 def block_size(block: Block) -> int:
-    return max((_count(threads_of(statement)[0]) for statement in statements_in(block)), default=1)
+    """The threads that a GPU block needs to run this code."""
+    return max((_thread_count(threads_of(statement)[0]) for statement in statements_in(block)), default=1)
 
 
-def _count(threads: Sequence[For]) -> int:
+def _thread_count(threads: Sequence[For]) -> int:
     return sizes.estimate(sizes.product(loop.extent for loop in threads))
 
 
+def _is_thread_loop(statement: Statement) -> bool:
+    return isinstance(statement, For) and statement.mode is Mode.THREAD
+
+
 def common_statements(block: Block) -> Iterator[Statement]:
-    """Those that belong to a whole block. The outermost loop over its threads is one, but not what is inside."""
+    """The statements that a whole GPU block runs together, down to and including its outermost thread loops."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If) and not threads_of(statement)[0]:
+        if isinstance(statement, For | If) and not _is_thread_loop(statement):
             yield from common_statements(statement.body)
+
+
+# Memory spaces
 
 
 def part_of_each_thread(block: Block) -> dict[Buffer, int | None]:
@@ -80,77 +102,100 @@ def part_of_each_thread(block: Block) -> dict[Buffer, int | None]:
     found: defaultdict[Buffer, set[int | None]] = defaultdict(set)
     for statement in common_statements(block):
         threads, inside = threads_of(statement)
-        for access in statements_in(inside) if threads else inside:
+        accesses = statements_in(inside) if threads else [statement]
+        for access in accesses:
             if isinstance(access, Store):
-                found[access.buffer].add(_own_length(access.buffer, access.index, threads))
+                found[access.buffer].add(_private_length(access.buffer, access.index, threads))
             elif isinstance(access, Node) and access.op == "load":
                 buffer = access.attributes["buffer"]
-                found[buffer].add(_own_length(buffer, access.attributes["index"], threads))
+                found[buffer].add(_private_length(buffer, access.attributes["index"], threads))
     return {buffer: lengths.pop() if len(lengths) == 1 else None for buffer, lengths in found.items()}
 
 
-def _own_length(buffer: Buffer, index: Size, threads: Sequence[For]) -> int | None:
-    if not (threads and isinstance(length := buffer.type.size // _count(threads), int) and length <= _MOST_PRIVATE):
+def _private_length(buffer: Buffer, index: Size, threads: Sequence[For]) -> int | None:
+    """The `length` for which an index is `thread * length + offset`, with the same offset in every thread."""
+    if not threads:
         return None
-    rest = index - length * flatten([loop.variable.size for loop in threads], [loop.extent for loop in threads])
-    return length if sizes.within(rest, length) and not leaves(rest) & {loop.variable for loop in threads} else None
+    length = buffer.type.size // _thread_count(threads)
+    if not isinstance(length, int) or length > _MOST_PRIVATE:
+        return None
+    thread = flatten([loop.variable.size for loop in threads], [loop.extent for loop in threads])
+    offset = index - length * thread
+    is_uniform = leaves(offset).isdisjoint(loop.variable for loop in threads)
+    return length if is_uniform and sizes.within(offset, length) else None
 
 
-def _spaces(block: Block, lasting: Container[Buffer]) -> dict[Buffer, Space]:
-    own, room, spaces = part_of_each_thread(block), _SHARED_BYTES, {}
-    declared = dict.fromkeys(
-        x.buffer for x in common_statements(block) if isinstance(x, Local) and x.buffer not in lasting
-    )
-    for buffer in sorted(filter(own.__contains__, declared), key=lambda buffer: sizes.estimate(buffer.type.bytes)):
-        if own.get(buffer):
+def _memory_spaces(block: Block, lasting: Container[Buffer]) -> dict[Buffer, Space]:
+    """Choose the buffers for registers and, smallest first, for shared memory. The rest are left out."""
+    private_length = part_of_each_thread(block)
+    declared = dict.fromkeys(local.buffer for local in common_statements(block) if isinstance(local, Local))
+    candidates = [buffer for buffer in declared if buffer in private_length and buffer not in lasting]
+    spaces = {}
+    room = _SHARED_BYTES
+    for buffer in sorted(candidates, key=lambda buffer: sizes.estimate(buffer.type.bytes)):
+        size = aligned(buffer.type.bytes)
+        if private_length[buffer]:
             spaces[buffer] = Space.PRIVATE
-        elif isinstance(length := aligned(buffer.type.bytes), int) and 0 < length <= room:
-            spaces[buffer], room = Space.SHARED, room - length
+        elif isinstance(size, int) and 0 < size <= room:
+            spaces[buffer] = Space.SHARED
+            room -= size
     return spaces
 
 
+# Barriers
+
+
 @dataclass(frozen=True)
-class _Touched:
-    """Since the last barrier."""
+class _Accesses:
+    """The buffers that some code loads and stores, among those that threads share."""
 
     loaded: frozenset[Buffer] = frozenset()
     stored: frozenset[Buffer] = frozenset()
 
-    def __or__(self, other: "_Touched") -> "_Touched":
-        return _Touched(self.loaded | other.loaded, self.stored | other.stored)
+    def __or__(self, other: "_Accesses") -> "_Accesses":
+        return _Accesses(self.loaded | other.loaded, self.stored | other.stored)
 
-    def meets(self, later: "_Touched") -> bool:
+    def races_with(self, later: "_Accesses") -> bool:
+        """Whether there is a read-after-write, write-after-write or write-after-read hazard."""
         return bool(self.stored & (later.loaded | later.stored) or self.loaded & later.stored)
 
 
-class _Synchroniser:
+class _BarrierInserter:
+    """A forward dataflow pass, whose state is the accesses that are `pending` since the last barrier."""
+
     def __init__(self, spaces: Mapping[Buffer, Space]) -> None:
         self._spaces = spaces
         self._private = {buffer for buffer, space in spaces.items() if space is Space.PRIVATE}
 
-    def block(self, block: Block, touched: _Touched) -> tuple[Block, _Touched]:
+    def block(self, block: Block, pending: _Accesses) -> tuple[Block, _Accesses]:
         statements: list[Statement] = []
         for statement in block:
             if isinstance(statement, Local):
                 statement = replace(statement, space=self._spaces.get(statement.buffer, Space.LOCAL))
-            elif isinstance(statement, For | If) and not threads_of(statement)[0]:
-                body, after = self._body(statement, touched)
-                statement, touched = replace(statement, body=body), touched | after  # it may not run at all
+            elif isinstance(statement, For | If) and not _is_thread_loop(statement):
+                body, after = self._body(statement, pending)
+                statement = replace(statement, body=body)
+                pending |= after  # the body and its barriers may not run at all
             else:
-                if touched.meets(own := self._touched_by(statement)):
+                accesses = self._accesses_of(statement)
+                if pending.races_with(accesses):
                     statements.append(Barrier())
-                    touched = _Touched()
-                touched |= own
+                    pending = _Accesses()
+                pending |= accesses
             statements.append(statement)
-        return tuple(statements), touched
+        return tuple(statements), pending
 
-    def _body(self, statement: For | If, touched: _Touched) -> tuple[Block, _Touched]:
-        """That of a loop may also come after itself."""
-        body, after = self.block(statement.body, touched)
-        while isinstance(statement, For) and touched | after != touched:
-            body, after = self.block(statement.body, touched := touched | after)
+    def _body(self, statement: For | If, pending: _Accesses) -> tuple[Block, _Accesses]:
+        body, after = self.block(statement.body, pending)
+        # The body of a loop also follows itself, so iterate to a fixed point.
+        while isinstance(statement, For) and (pending | after) != pending:
+            pending |= after
+            body, after = self.block(statement.body, pending)
         return body, after
 
-    def _touched_by(self, statement: Statement) -> _Touched:
-        own = self._private | {x.buffer for x in statements_in([statement]) if isinstance(x, Local)}
-        return _Touched(frozenset(loaded_by([statement])) - own, frozenset(stored_by([statement])) - own)
+    def _accesses_of(self, statement: Statement) -> _Accesses:
+        declared = {local.buffer for local in statements_in([statement]) if isinstance(local, Local)}
+        private = self._private | declared
+        loaded = frozenset(loaded_by([statement])) - private
+        stored = frozenset(stored_by([statement])) - private
+        return _Accesses(loaded, stored)

@@ -1,46 +1,72 @@
-"""The GPU's schedule for sums of products: tiles of both factors in shared memory, and one of totals in each thread.
+"""The GPU's schedule for sums of products: both factors in shared memory, and a register tile in each thread.
 
 Like the CPU's, it is chosen from the indices alone, so it serves convolutions and their gradients too.
 """
 
 from tensorglass.ir.nests import Role
-from tensorglass.ir.nodes import post_order
+from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import next_power_of_two
-from tensorglass.kernels.gpu.tiling import THREADS, Tiling, in_blocks_of_terms, merged, split
-from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points
+from tensorglass.kernels.gpu.tiling import THREADS, GpuTiling, block_long_sum, split
+from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points, sum_of_products, without
+from tensorglass.kernels.schedule.schedules import Schedule
 
-_DEPTH = 16
-_SIDE = 16
-"""In threads."""
-_EACH = 4
-"""The rows, and the columns, of the totals of one thread."""
+_TERMS_PER_ROUND = 16
+"""The depth of the tiles in shared memory."""
+_THREADS_ACROSS = 16
+"""The most threads along the columns of a block."""
+_REGISTER_TILE = 4
+"""The rows, and the columns, of one thread's accumulators."""
 _SHORTEST_SIDE = 8
+"""With fewer rows, columns or terms, there is too little reuse to repay tiling."""
 
 
-def tile_product(scheduler: Scheduler) -> Tiling | None:
-    schedule, fold = scheduler.schedule, scheduler.schedule.nest.fold
-    if not (fold and fold.identity and fold.updated[0].op == "add" and fold.term.op == "multiply"):
+def tile_product(scheduler: Scheduler) -> GpuTiling | None:
+    """Tile a sum of products, or return None if the nest is not one or is too thin."""
+    schedule = scheduler.schedule
+    fold = sum_of_products(schedule.nest)
+    if not fold:
         return None
-    free, reduced, stored = scheduler.axes(Role.FREE), scheduler.axes(Role.REDUCED), schedule.nest.writes[0].index
-    a, b = (schedule.variables(factor) for factor in fold.term.operands)
-    sides = [[x for x in free if x.symbol in own and x.symbol not in other] for own, other in ((a, b), (b, a))]
-    if min(map(points, [*sides, reduced])) < _SHORTEST_SIDE:
+    free = scheduler.axes(Role.FREE)
+    reduced = scheduler.axes(Role.REDUCED)
+    left, right = (schedule.variables(factor) for factor in fold.term.operands)
+    only_left = [axis for axis in free if axis.symbol in left - right]
+    only_right = [axis for axis in free if axis.symbol in right - left]
+    if min(points(only_left), points(only_right), points(reduced)) < _SHORTEST_SIDE:
         return None
-    # The columns are the side that the result is contiguous along.
-    columns, rows = sorted(sides, key=lambda side: min(schedule.distance(stored, axis) for axis in side))
-    batch = [axis for axis in free if axis not in rows + columns]
-    across = min(_SIDE, next_power_of_two(points(columns)))
-    column_blocks, own_columns, lanes = _side(scheduler, columns, across)
-    row_blocks, own_rows, warps = _side(scheduler, rows, THREADS // across)
-    rounds, depth = split(scheduler, merged(scheduler, reduced), _DEPTH)
-    rounds, accumulated = in_blocks_of_terms(scheduler, rounds, _DEPTH) if rounds else (rounds, None)
-    nested = {inner for load in schedule.loads.values() for inner in post_order(load.operands)}
-    staged = [name for name, load in schedule.loads.items() if load in set(post_order([fold.term])) - nested]
-    blocks = batch + row_blocks + column_blocks
-    return Tiling(blocks, rounds, warps + lanes, depth, own_rows + own_columns, staged=staged, accumulated=accumulated)
+
+    def store_stride(side: Axes) -> int:
+        return min(schedule.distance(schedule.nest.writes[0].index, axis) for axis in side)
+
+    # The columns are the side that the result is contiguous along, so that stores coalesce.
+    columns, rows = sorted([only_left, only_right], key=store_stride)
+    batch = without(free, rows + columns)
+    across = min(_THREADS_ACROSS, next_power_of_two(points(columns)))
+    column_blocks, tile_columns, column_threads = _tile_side(scheduler, columns, across)
+    row_blocks, tile_rows, row_threads = _tile_side(scheduler, rows, THREADS // across)
+    rounds, terms = split(scheduler, reduced, _TERMS_PER_ROUND)
+    accumulated = None
+    if rounds:
+        rounds, accumulated = block_long_sum(scheduler, rounds, _TERMS_PER_ROUND)
+    return GpuTiling(
+        blocks=batch + row_blocks + column_blocks,
+        rounds=rounds,
+        threads=row_threads + column_threads,
+        serial=terms,
+        unrolled=tile_rows + tile_columns,
+        staged=_loads_to_stage(schedule, fold.term),
+        accumulated=accumulated,
+    )
 
 
-def _side(scheduler: Scheduler, axes: Axes, threads: int) -> tuple[Axes, Axes, Axes]:
-    """Its blocks, then what each thread takes, then the threads: so those are neighbours in memory."""
-    outer, bound = split(scheduler, merged(scheduler, axes), threads)
-    return *split(scheduler, outer, _EACH), bound
+def _tile_side(scheduler: Scheduler, axes: Axes, thread_count: int) -> tuple[Axes, Axes, Axes]:
+    """Split rows or columns into blocks, a register tile and threads. Threads are innermost, to coalesce."""
+    outer, threads = split(scheduler, axes, thread_count)
+    blocks, tile = split(scheduler, outer, _REGISTER_TILE)
+    return blocks, tile, threads
+
+
+def _loads_to_stage(schedule: Schedule, term: Node) -> list[str]:
+    """The loads in a term, except those that give the address or the mask of another load."""
+    indirect = {node for load in schedule.loads.values() for node in post_order(load.operands)}
+    direct = set(post_order([term])) - indirect
+    return [name for name, load in schedule.loads.items() if load in direct]

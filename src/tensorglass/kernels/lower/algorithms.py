@@ -1,4 +1,4 @@
-"""From a fused function to loop nests over buffers, with the order of the loops still open."""
+"""From a fused function to an algorithm: loop nests over buffers, with the order of the loops still open."""
 
 from collections.abc import Sequence
 
@@ -16,72 +16,93 @@ from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.scope import Draft
 
+_Storage = tuple[Buffer, Size]
+"""Where a tensor is in memory: a buffer, and the position in the tensor of the buffer's first element."""
+
 
 def algorithm_of(fusion: Node, module: Module) -> Algorithm:
+    """Turn a fusion into nests: one for each of its groups of roots, or those that its op builds itself."""
     ctx = OpContext(fusion, module)
     function: Function = ctx["calls"]
     named = {node.name: node for node in function.nodes}
     nests = [[named[name] for name in names] for names in ctx["nests"]]
-    lowering = _Lowering(function, module, nests, *ctx["rows"])
-    outputs = lowering.fill(function.result) if OPS[function.result.op].fill else lowering.compute()
-    draft = lowering.draft
-    return Algorithm(
-        function.name, lowering.inputs, outputs, tuple(draft.temporaries), tuple(draft.nests), lowering.row
-    )
+    builder = _AlgorithmBuilder(function, module, nests, *ctx["rows"])
+    builds_own_nests = OPS[function.result.op].fill is not None
+    outputs = builder.fill(function.result) if builds_own_nests else builder.compute()
+    temporaries = tuple(builder.draft.temporaries)
+    return Algorithm(function.name, builder.inputs, outputs, temporaries, tuple(builder.draft.nests), builder.row)
 
 
-class _Lowering:
+class _AlgorithmBuilder:
+    """Adds the nests of one fused function to a draft, keeping track of which tensors are in memory."""
+
     def __init__(
         self, function: Function, module: Module, nests: Sequence[Sequence[Node]], rows: Size | None = None
     ) -> None:
-        self.function, self.module, self.nests = function, module, nests
+        self.function = function
+        self.module = module
+        self.nests = nests
         self.row = None if rows is None else Axis(Symbol("row", rows), Role.FREE)
         self.draft = Draft()
         self.inputs = tuple(Buffer(node.name, node.tensor) for node in function.parameters)
-        self.memory: dict[Node, tuple[Buffer, Size]] = {
+        self.memory: dict[Node, _Storage] = {
             node: (buffer, 0) for node, buffer in zip(function.parameters, self.inputs, strict=True)
         }
         self.boundary = {*function.parameters, *(root for nest in nests for root in nest)}
+        """The nodes that are not inlined into their users."""
 
     def fill(self, node: Node) -> tuple[Buffer, ...]:
+        """Let an op such as a scatter build its own nests, and return its outputs, which may be in place."""
         op = OPS[node.op]
         assert op.fill
-        updated = tuple(self.memory[operand][0] for operand in node.operands[: op.updates(OpContext(node))])
-        outputs = updated or tuple(Buffer(node.name, tensor) for tensor in tensors_in(node.type))
+        updated = node.operands[: op.updates(OpContext(node))]
+        if updated:
+            outputs = tuple(self.memory[operand][0] for operand in updated)
+        else:
+            outputs = tuple(Buffer(node.name, tensor) for tensor in tensors_in(node.type))
         op.fill(Elements(self.module, self.draft, self.memory).scope(node), outputs)
         return outputs
 
     def compute(self) -> tuple[Buffer, ...]:
+        """Build a nest for each group of roots, and return the outputs."""
         result = self.function.result
-        outputs = {x: Buffer(x.name, x.tensor) for x in (result.operands if result.op == "tuple" else [result])}
-        homes: dict[Node, tuple[Buffer, Size]] = {root: (buffer, 0) for root, buffer in outputs.items()}
-        homes.update({root: self._row_temporary(root) for root in self._read_later() if root not in homes})
+        results = result.operands if result.op == "tuple" else [result]
+        outputs = {root: Buffer(root.name, root.tensor) for root in results}
+        stored: dict[Node, _Storage] = {root: (buffer, 0) for root, buffer in outputs.items()}
+        for root in self._read_by_other_nests():
+            if root not in stored:
+                stored[root] = self._row_temporary(root)
         for roots in self.nests:
-            self._nest(roots, homes)
-            self.memory.update({root: homes[root] for root in roots if root in homes})
+            self._add_nest(roots, stored)
+            self.memory.update({root: stored[root] for root in roots if root in stored})
         return tuple(outputs.values())
 
-    def _read_later(self) -> list[Node]:
-        """The roots that a nest other than their own reads."""
+    def _read_by_other_nests(self) -> list[Node]:
         found: list[Node] = []
         for roots in self.nests:
-            read = (x for root in roots for node in cone(root, self.boundary) for x in node.operands)
-            found += [x for x in read if x in self.boundary and x not in roots and x not in self.memory]
+            computed = [node for root in roots for node in cone(root, self.boundary)]
+            read = [operand for node in computed for operand in node.operands if operand in self.boundary]
+            found += [node for node in read if node not in roots and node not in self.memory]
         return list(dict.fromkeys(found))
 
-    def _row_temporary(self, root: Node) -> tuple[Buffer, Size]:
+    def _row_temporary(self, root: Node) -> _Storage:
+        """A temporary that holds only the current row of a root."""
         assert self.row
         length = sizes.floor_divide(root.tensor.size, self.row.extent)
-        return self.draft.temporary(root.dtype, [length], root.name), self.row.symbol.size * length
+        buffer = self.draft.temporary(root.dtype, [length], root.name)
+        return buffer, self.row.symbol.size * length
 
-    def _nest(self, roots: Sequence[Node], homes: dict[Node, tuple[Buffer, Size]]) -> None:
+    def _add_nest(self, roots: Sequence[Node], stored: dict[Node, _Storage]) -> None:
+        """The first root gives the nest its axes. The others are epilogues, computed at the same point."""
         elements = Elements(self.module, self.draft, self.memory, self.row)
         indices: dict[Node, Index] = {}
         with elements.nest as nest:
             for root in roots:
                 index = follow(cone(root, self.boundary), indices) if indices else elements.axes(domain(root))
                 assert not isinstance(index, Refusal), index
-                indices[root], elements.at_hand[root] = index, elements.compute(root, index)
-                if root in homes:
-                    buffer, start = homes[root]
-                    nest.write_at(buffer, flatten(index, root.shape) - start, elements.at_hand[root][0])
+                values = elements.compute(root, index)
+                indices[root] = index
+                elements.at_hand[root] = values
+                if root in stored:
+                    buffer, start = stored[root]
+                    nest.write_at(buffer, flatten(index, root.shape) - start, values[0])

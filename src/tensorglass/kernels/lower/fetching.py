@@ -1,6 +1,6 @@
-"""Bringing data nearer before it is used: the loops that fill a staged copy, and the addresses to prefetch."""
+"""Packing and prefetching: the loops that fill a staged copy, and the addresses to prefetch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd
 
 from tensorglass.ir import sizes
@@ -9,71 +9,105 @@ from tensorglass.ir.loops import Mode, Prefetch
 from tensorglass.ir.nests import Axis, Role
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, leaves, substitute
-from tensorglass.kernels.lower.accumulators import rolled
+from tensorglass.kernels.lower.tiles import point_at, rolled
 from tensorglass.kernels.memory.arena import ALIGNMENT
+from tensorglass.kernels.schedule.scheduler import ceil_div
 from tensorglass.kernels.schedule.schedules import Loop, Schedule, iterations
 
 _WIDEST_TRANSPOSE = 16
 _LARGEST_WINDOW = 9
+"""The elements in a convolution window that a transpose still keeps whole: 3 by 3."""
 _MOST_PREFETCHES = 3
+"""In one iteration. If more were needed, the loads would come as fast as any prefetch could."""
 
 
-def copying_loops(schedule: Schedule, load: Node, loops: Sequence[Loop]) -> tuple[list[Loop], dict[Atom, Size]]:
-    """Loops that visit the points of `loops`, and the values of those in terms of them.
+def packing_loops(schedule: Schedule, load: Node, loops: Sequence[Loop]) -> tuple[list[Loop], dict[Atom, Size]]:
+    """Choose the loops that copy a load at each point of `loops`, and give the old variables in terms of them.
 
     If vectors would run across the rows of the source, a stretch of each row is unrolled around them.
     The emitter then loads whole rows, and transposes them in registers.
     """
     strides = {loop: schedule.stride(load.attributes["index"], loop.axis) for loop in loops}
-    limited = {x for limit in schedule.limits for x in leaves(limit.outer) | leaves(limit.inner)}
-    run: list[Loop] = []
-    for loop in sorted(loops[:-1], key=lambda loop: abs(estimate(strides[loop] or 0))):
-        is_whole = isinstance(loop.axis.extent, int) and loop.axis.symbol not in limited
-        run = [loop, *run] if is_whole and strides[loop] == iterations(run) else run
-    side = gcd(iterations(run), _WIDEST_TRANSPOSE)
-    if side == 1 or loops[-1].mode is not Mode.VECTOR or strides[loops[-1]] == 1:
+    row = _contiguous_loops(schedule, loops[:-1], strides)
+    stretch_length = gcd(iterations(row), _WIDEST_TRANSPOSE)
+    if stretch_length == 1 or loops[-1].mode is not Mode.VECTOR or strides[loops[-1]] == 1:
         return rolled(loops), {}
+
     # With whole windows in each stretch, the place of each element in the copy needs no division.
-    odd = iterations(run[1:]) // gcd(iterations(run[1:]), 1 << 30)
-    side = gcd(side, estimate(loops[-1].axis.extent)) * odd if 1 < odd <= _LARGEST_WINDOW else side
-    outer, inner = Symbol("stretch", iterations(run) // side), Symbol("along", side)
-    values = unflatten(outer.size * side + inner.size, [loop.axis.extent for loop in run])
-    others = rolled([loop for loop in loops[:-1] if loop not in run])
-    new = [*others, Loop(Axis(outer, Role.FREE)), Loop(Axis(inner, Role.FREE), Mode.UNROLLED), loops[-1]]
-    return new, {loop.axis.symbol: value for loop, value in zip(run, values, strict=True)}
+    vector = loops[-1]
+    window = _odd_part(iterations(row[1:]))
+    if 1 < window <= _LARGEST_WINDOW:
+        stretch_length = gcd(stretch_length, estimate(vector.axis.extent)) * window
+
+    stretch = Symbol("stretch", iterations(row) // stretch_length)
+    along = Symbol("along", stretch_length)
+    others = rolled([loop for loop in loops[:-1] if loop not in row])
+    new_loops = [*others, Loop(Axis(stretch, Role.FREE)), Loop(Axis(along, Role.FREE), Mode.UNROLLED), vector]
+    position = stretch.size * stretch_length + along.size
+    return new_loops, point_at(position, [loop.axis for loop in row])
+
+
+def _contiguous_loops(schedule: Schedule, loops: Sequence[Loop], strides: Mapping[Loop, Size | None]) -> list[Loop]:
+    """The loops, outermost first, that together walk consecutive elements and have no tail."""
+    with_tails = {variable for limit in schedule.limits for variable in limit.variables}
+    found: list[Loop] = []
+    for loop in sorted(loops, key=lambda loop: abs(estimate(strides[loop] or 0))):
+        is_whole = isinstance(loop.axis.extent, int) and loop.axis.symbol not in with_tails
+        if is_whole and strides[loop] == iterations(found):
+            found.insert(0, loop)
+    return found
+
+
+def _odd_part(number: int) -> int:
+    return number // gcd(number, 1 << 30)
 
 
 def prefetches(schedule: Schedule, load: Node, position: int) -> list[Prefetch]:
-    """For each round of the serial loops from `position` inwards: its share of what their next run will load."""
-    index, inside = schedule.indices[load.attributes["index"]], schedule.loops[position:]
-    outer = [loop.axis for loop in schedule.loops[:position] if loop.axis.symbol in leaves(index)]
-    start = substitute(index, _point(_number(outer) + 1, outer) | {loop.axis.symbol: 0 for loop in inside})
-    counts, strides = zip(*_lines(index, [loop.axis for loop in inside], ALIGNMENT // load.dtype.bytes), strict=True)
-    rounds, lines = [loop for loop in inside if loop.mode is Mode.SERIAL], sizes.product(counts)
-    each, share = -(-estimate(lines) // max(1, iterations(rounds))), iterations(rounds) // max(1, estimate(lines))
-    if each > _MOST_PREFETCHES:  # then the loads come as fast as any prefetch could
+    """The prefetches for one iteration of the serial loops from `position` inwards.
+
+    The cache lines that the next run of those loops will load are dealt out evenly among the
+    iterations of this run, so that the requests do not come in a burst.
+    """
+    index = schedule.indices[load.attributes["index"]]
+    inside = [loop.axis for loop in schedule.loops[position:]]
+    outside = [loop.axis for loop in schedule.loops[:position] if loop.axis.symbol in leaves(index)]
+    next_run = point_at(_iteration_number(outside) + 1, outside)
+    next_start = substitute(index, next_run | {axis.symbol: 0 for axis in inside})
+
+    counts, strides = zip(*_cache_lines(index, inside, ALIGNMENT // load.dtype.bytes), strict=True)
+    lines = sizes.product(counts)
+    serial = [loop for loop in schedule.loops[position:] if loop.mode is Mode.SERIAL]
+    lines_per_iteration = ceil_div(estimate(lines), max(1, iterations(serial)))
+    if lines_per_iteration > _MOST_PREFETCHES:
         return []
-    first = sizes.minimum(
-        _number([loop.axis for loop in rounds]) * each // (1 << max(share.bit_length() - 1, 0)), lines
-    )
-    places = (zip(unflatten(first + more, counts), strides, strict=True) for more in range(each))
-    return [Prefetch(load.attributes["buffer"], start + sizes.total(a * b for a, b in place)) for place in places]
+    iterations_per_line = iterations(serial) // max(1, estimate(lines))
+    pace = 1 << max(iterations_per_line.bit_length() - 1, 0)  # a power of two, which is cheap to divide by
+    iteration = _iteration_number([loop.axis for loop in serial])
+    first_line = sizes.minimum(iteration * lines_per_iteration // pace, lines)
+
+    hints = []
+    for line in range(lines_per_iteration):
+        coordinates = unflatten(first_line + line, counts)
+        offset = sizes.total(at * stride for at, stride in zip(coordinates, strides, strict=True))
+        hints.append(Prefetch(load.attributes["buffer"], next_start + offset))
+    return hints
 
 
-def _lines(index: Size, axes: Sequence[Axis], line: int) -> list[tuple[Size, Size]]:
-    """The lines of cache that some loops touch, as the extents and strides of as few nested loops as can be."""
+def _cache_lines(index: Size, axes: Sequence[Axis], line_length: int) -> list[tuple[Size, Size]]:
+    """The cache lines that some loops touch, as the extents and strides of as few nested loops as can be."""
     moving = [(axis.extent, stride) for axis in axes if (stride := sizes.stride(index, axis.symbol))]
     runs: list[tuple[Size, Size]] = [(1, 1)]
     for extent, stride in sorted(moving, key=lambda pair: abs(estimate(pair[1]))):
         count, step = runs[-1]
-        runs[-1:] = [(count * extent, step)] if stride == count * step else [runs[-1], (extent, stride)]
-    runs[0] = sizes.ceiling_divide(runs[0][0], line) + 1, line  # a run need not start where a line does
+        if stride == count * step:
+            runs[-1] = count * extent, step
+        else:
+            runs.append((extent, stride))
+    contiguous, _ = runs[0]
+    # One more, since a run need not start where a line does.
+    runs[0] = sizes.ceiling_divide(contiguous, line_length) + 1, line_length
     return runs[::-1]
 
 
-def _number(axes: Sequence[Axis]) -> Size:
+def _iteration_number(axes: Sequence[Axis]) -> Size:
     return flatten([axis.symbol.size for axis in axes], [axis.extent for axis in axes])
-
-
-def _point(number: Size, axes: Sequence[Axis]) -> dict[Atom, Size]:
-    return dict(zip((axis.symbol for axis in axes), unflatten(number, [axis.extent for axis in axes]), strict=True))

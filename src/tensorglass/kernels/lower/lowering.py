@@ -1,41 +1,56 @@
-"""From a scheduled algorithm to a loop kernel."""
+"""Lowering a scheduled algorithm to a loop kernel.
+
+Each loop of a nest becomes the following, of which most loops need only the `for`:
+
+    pack the loads that are staged before this loop
+    initialise accumulators, if a level starts here
+    for ...:
+        prefetch
+        the next loop, or else the update of the accumulators or the stores
+    add the accumulators to the level outside, or else run the epilogue
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from itertools import pairwise
 
-from tensorglass.ir.loops import Block, If, Kernel, Local, Mode, Store, Substitution
+from tensorglass.ir.loops import Block, If, Kernel, Local, Mode, Statement, Store, Substitution
 from tensorglass.ir.nodes import Node
-from tensorglass.ir.sizes import Atom, Size, estimate, substitute
+from tensorglass.ir.sizes import Atom, Size, substitute
 from tensorglass.kernels.gpu.barriers import synchronised
-from tensorglass.kernels.gpu.cooperation import SharedTile, ThreadTotals
-from tensorglass.kernels.lower.accumulators import Tile, Totals, rolled
-from tensorglass.kernels.lower.fetching import copying_loops, prefetches
+from tensorglass.kernels.gpu.cooperation import SharedTile, ThreadAccumulators
+from tensorglass.kernels.lower.accumulators import Accumulators
+from tensorglass.kernels.lower.fetching import packing_loops, prefetches
 from tensorglass.kernels.lower.placement import place_nodes
-from tensorglass.kernels.lower.tails import Context
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
+from tensorglass.kernels.lower.tails import LoopContext
+from tensorglass.kernels.lower.tiles import Tile, rolled
+from tensorglass.kernels.schedule.scheduler import instruction_count
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule, iterations
 from tensorglass.kernels.schedule.steps import Accumulate, Prefetch, Stage
-from tensorglass.primitives import OPS
 from tensorglass.primitives.scalar import Scalar, multiply_add
 
 _MOST_UNROLLED_WORK = 160
-"""In instructions. An epilogue that would take more runs in a loop, from a copy of the totals."""
+"""In instructions. An epilogue that would take more runs in a loop, from a spilled copy of the accumulators."""
 
 
 def lower(schedule: KernelSchedule) -> Kernel:
-    algorithm, rows = schedule.algorithm, schedule.rows
+    """Build the loops of every nest, hoist what is invariant, and insert the barriers that a GPU needs."""
+    algorithm = schedule.algorithm
+    rows = schedule.rows
     outer: dict[Atom, Size] = {}
     if rows and algorithm.row:
         outer[algorithm.row.symbol] = rows.indices[algorithm.row.symbol.size]
     body: Block = tuple(map(Local, algorithm.temporaries))
     for nest in schedule.nests:
         body += _NestLowering(nest, outer).block()
-    whole = Context(rows.limits).around(rows.loops, body) if rows else body
-    return synchronised(Kernel(algorithm.name, algorithm.inputs, algorithm.outputs, place_nodes(whole)))
+    if rows:
+        body = LoopContext(rows.limits).around(rows.loops, body)
+    kernel = Kernel(algorithm.name, algorithm.inputs, algorithm.outputs, place_nodes(body))
+    return synchronised(kernel)
 
 
-class _InLoops(Substitution):
-    """Restates the nodes of a nest in terms of its loops."""
+class _AxesToLoops(Substitution):
+    """Rewrites the nodes of a nest, which are in terms of its axes, in terms of its loop variables."""
 
     def __init__(self, schedule: Schedule, outer: Mapping[Atom, Size], nodes: Mapping[Node, Node]) -> None:
         super().__init__(outer, nodes)
@@ -46,129 +61,165 @@ class _InLoops(Substitution):
 
 
 class _NestLowering:
+    """Lowers one nest. `outer` gives the row in terms of the loops over rows, if the kernel has those."""
+
     def __init__(self, schedule: Schedule, outer: Mapping[Atom, Size]) -> None:
-        self.schedule, self.outer = schedule, outer
-        self.loops, self.fold = schedule.loops, schedule.nest.fold
+        self.schedule = schedule
+        self.outer = outer
+        self.loops = schedule.loops
+        self.fold = schedule.nest.fold
         self.stages = {step: self._tile_for(step) for step in schedule.steps if isinstance(step, Stage)}
-        self.staged = {schedule.loads[step.load]: tile.load()[0] for step, tile in self.stages.items()}
-        self.levels = self._levels()
+        self.packed_loads = {step: tile.load()[0] for step, tile in self.stages.items()}
+        self.levels = self._accumulator_levels()
 
     def block(self) -> Block:
-        return self._from(0, Context(self.schedule.limits))
+        return self._lower_from(0, LoopContext(self.schedule.limits))
+
+    def _position_of(self, step: Stage | Prefetch | Accumulate) -> int:
+        return self.schedule.position[step.before]
 
     def _tile_for(self, stage: Stage) -> Tile:
-        node = self.schedule.loads[stage.load]
-        variables = self.schedule.variables(node)
-        position, name = self.schedule.position[stage.before], f"{stage.load}.staged"
-        loops = [x for x in self.loops[position:] if x.axis.symbol in variables]
+        load = self.schedule.loads[stage.load]
+        position = self._position_of(stage)
+        variables = self.schedule.variables(load)
+        loops = [loop for loop in self.loops[position:] if loop.axis.symbol in variables]
+        name = f"{stage.load}.staged"
         if self.schedule.is_around_threads(position):
-            return SharedTile(name, self.schedule, node, loops)
-        return Tile(name, [node.dtype], loops)
+            return SharedTile(name, self.schedule, load, loops)
+        return Tile(name, [load.dtype], loops)
 
-    def _levels(self) -> dict[int, Totals]:
-        """The totals of the fold, by the position of the loop that they are started before."""
+    def _accumulator_levels(self) -> dict[int, Accumulators]:
+        """The levels of accumulators, by the position of the loop that each is initialised before."""
         if not self.fold:
             return {}
-        first = next(position for position, loop in enumerate(self.loops) if loop.is_reduced)
-        starts = {0 if self.loops[first].mode is Mode.PARALLEL else first}
+        reduced = [position for position, loop in enumerate(self.loops) if loop.is_reduced]
         threads = [position for position, loop in enumerate(self.loops) if loop.mode is Mode.THREAD]
-        if first in threads:  # each thread first sums its own terms
-            starts = {threads[0], *[threads[-1] + 1] * any(x.is_reduced for x in self.loops[threads[-1] + 1 :])}
-        starts.update(self.schedule.position[x.before] for x in self.schedule.steps if isinstance(x, Accumulate))
-        spans = zip(sorted(starts), [*sorted(starts)[1:], None], strict=True)
-        return {
-            start: (ThreadTotals if first in threads and start <= first else Totals)(
-                self.fold, self.loops[start:], self.loops[start:end]
-            )
-            for start, end in spans
+        first = reduced[0]
+        is_across_threads = first in threads
+        if is_across_threads:
+            starts = {threads[0]}
+            if reduced[-1] > threads[-1]:
+                starts.add(threads[-1] + 1)  # each thread first sums its own terms
+        elif self.loops[first].mode is Mode.PARALLEL:
+            starts = {0}  # nothing may come between parallel loops
+        else:
+            starts = {first}
+        starts.update(self._position_of(step) for step in self.schedule.steps if isinstance(step, Accumulate))
+
+        levels = {}
+        for start, end in pairwise([*sorted(starts), len(self.loops)]):
+            kind = ThreadAccumulators if is_across_threads and start <= first else Accumulators
+            levels[start] = kind(self.fold, self.loops[start:], self.loops[start:end])
+        return levels
+
+    def _substitution(self, accumulated: Sequence[Node], position: int) -> Substitution:
+        """Rewrites nodes for code before the loop at `position`, which sees what was packed there or further out."""
+        nodes = {
+            self.schedule.loads[stage.load]: packed
+            for stage, packed in self.packed_loads.items()
+            if self._position_of(stage) <= position
         }
+        if self.fold and accumulated:
+            nodes.update(zip(self.fold.totals, accumulated, strict=True))
+        return _AxesToLoops(self.schedule, self.outer, nodes)
 
-    def _restating(self, totals: Sequence[Node], depth: int) -> Substitution:
-        """For code before the loop at `depth`, which sees only what was staged there or further out."""
-        seen = [self.schedule.loads[x.load] for x in self.stages if self.schedule.position[x.before] <= depth]
-        values = dict(zip(self.fold.totals, totals, strict=True)) if self.fold and totals else {}
-        return _InLoops(self.schedule, self.outer, {**{load: self.staged[load] for load in seen}, **values})
+    def _lower_from(self, position: int, context: LoopContext) -> Block:
+        """Lower everything from one loop inwards."""
 
-    def _from(self, position: int, context: Context) -> Block:
-        """Everything from one loop inwards."""
-
-        def version(context: Context) -> Block:
+        def build(context: LoopContext) -> Block:
             if position == len(self.loops):
-                return self._update() if self.fold else self._writes()
-            hints = self._hints(position)
-            loop = context.loop(self.loops[position], lambda inner: hints + self._from(position + 1, inner))
-            return self._staging(position, context) + self._with_totals(position, context, loop)
+                return self._update() if self.fold else self._stores()
+            hints = self._prefetches(position)
+            loop = context.loop(self.loops[position], lambda inner: hints + self._lower_from(position + 1, inner))
+            return self._packing(position, context) + self._with_accumulators(position, context, loop)
 
-        return context.versions(self.loops[position:], version)
+        return context.with_tails(self.loops[position:], build)
 
-    def _hints(self, position: int) -> Block:
-        """They go into the innermost serial loop."""
-        if position != max((at for at, loop in enumerate(self.loops) if loop.mode is Mode.SERIAL), default=None):
+    def _prefetches(self, position: int) -> Block:
+        """The prefetches at the top of a loop. They all go into the innermost serial loop."""
+        serial = [at for at, loop in enumerate(self.loops) if loop.mode is Mode.SERIAL]
+        if not serial or position != serial[-1]:
             return ()
-        steps = (
-            (self.schedule.loads[x.load], self.schedule.position[x.before])
-            for x in self.schedule.steps
-            if isinstance(x, Prefetch)
-        )
-        hints = (x for load, before in steps if before <= position for x in prefetches(self.schedule, load, before))
-        known: dict[Atom, Size] = {loop.axis.symbol: 0 for loop in self.loops[position + 1 :]}
-        return tuple(replace(x, index=substitute(x.index, {**self.outer, **known})) for x in hints)
+        hints = []
+        for step in self.schedule.steps:
+            if isinstance(step, Prefetch) and self._position_of(step) <= position:
+                hints += prefetches(self.schedule, self.schedule.loads[step.load], self._position_of(step))
+        values = dict(self.outer)
+        values.update({loop.axis.symbol: 0 for loop in self.loops[position + 1 :]})
+        return tuple(replace(hint, index=substitute(hint.index, values)) for hint in hints)
 
-    def _staging(self, position: int, context: Context) -> Block:
+    def _packing(self, position: int, context: LoopContext) -> Block:
         block: Block = ()
         for stage, tile in self.stages.items():
-            if self.schedule.position[stage.before] == position:
-                block += tile.declare() + self._copy(self.schedule.loads[stage.load], tile, context)
+            if self._position_of(stage) == position:
+                block += tile.declare() + self._pack(self.schedule.loads[stage.load], tile, context)
         return block
 
-    def _copy(self, load: Node, tile: Tile, context: Context) -> Block:
+    def _pack(self, load: Node, tile: Tile, context: LoopContext) -> Block:
         def value_at(point: Mapping[Atom, Size]) -> Node:
-            return _InLoops(self.schedule, {**self.outer, **point}, {}).node(load)
+            return _AxesToLoops(self.schedule, {**self.outer, **point}, {}).node(load)
 
         if isinstance(tile, SharedTile):
             return tile.fill(context, value_at)
-        loops, point = copying_loops(self.schedule, load, tile.loops)
+        loops, point = packing_loops(self.schedule, load, tile.loops)
         return context.around(loops, tile.store([value_at(point)], point))
 
-    def _with_totals(self, position: int, context: Context, loop: Block) -> Block:
+    def _with_accumulators(self, position: int, context: LoopContext, loop: Block) -> Block:
+        """Surround a loop with the level of accumulators that starts before it, if one does."""
         if position not in self.levels:
             return loop
         assert self.fold
-        totals, outer = self.levels[position], [x for start, x in self.levels.items() if start < position]
-        initial = [_InLoops(self.schedule, self.outer, {}).node(node) for node in self.fold.initial]
-        from_identity = self.fold.identity if outer or totals.partial else None
-        block = totals.start(context, [from_identity] if from_identity else initial) + loop + totals.finish(context)
-        if outer:
-            added = outer[-1].store([totals.combine(*outer[-1].load(), *totals.result())])
-            return block + context.around(totals.free, added)
-        results = [totals.combine(*initial, *totals.result())] if from_identity else totals.result()
-        return block + self._epilogue(context, totals, results)
+        level = self.levels[position]
+        outer_levels = [outer for start, outer in self.levels.items() if start < position]
+        initial = [_AxesToLoops(self.schedule, self.outer, {}).node(node) for node in self.fold.initial]
+        # The initial value must count once, so accumulators that get combined start from the identity.
+        identity = self.fold.identity if outer_levels or level.partial else None
+        block = level.start(context, [identity] if identity else initial) + loop + level.finish(context)
+
+        results = level.result()
+        if outer_levels:
+            parent = outer_levels[-1]
+            added = parent.store([level.combine(*parent.load(), *results)])
+            return block + context.around(level.free, added)
+        if identity:
+            results = [level.combine(*initial, *results)]
+        return block + self._epilogue(context, level, results)
 
     def _update(self) -> Block:
+        """Fold one term into the innermost accumulators, with a fused multiply-add where that is allowed."""
         assert self.fold
-        totals = self.levels[max(self.levels)]
-        updated = list(map(self._restating(totals.load(), len(self.loops)).node, self.fold.updated))
+        innermost = self.levels[max(self.levels)]
+        substitution = self._substitution(innermost.load(), len(self.loops))
+        updated = [substitution.node(node) for node in self.fold.updated]
         if self.fold.identity and updated[0].op == "add" and updated[0].dtype.is_float:
-            total, term = updated[0].operands
+            accumulator, term = updated[0].operands
             if term.op == "multiply":
-                updated = [multiply_add(*map(Scalar, (*term.operands, total))).node]
-        return totals.store(updated)
+                a, b = term.operands
+                updated = [multiply_add(Scalar(a), Scalar(b), Scalar(accumulator)).node]
+        return innermost.store(updated)
 
-    def _epilogue(self, context: Context, totals: Totals, results: Sequence[Node]) -> Block:
-        copies = prod(estimate(loop.axis.extent) for loop in totals.free if loop.mode is Mode.UNROLLED)
-        work = sum(OPS[node.op].weight if node.op in OPS else 1 for node in self.schedule.nest.final)
-        if not totals.in_registers:
-            return context.around(rolled(totals.free), self._writes(results))
+    def _epilogue(self, context: LoopContext, level: Accumulators, results: Sequence[Node]) -> Block:
+        """Compute and store what follows from the finished reduction."""
+        if not level.in_registers:
+            return context.around(rolled(level.free), self._stores(results))
+        copies = iterations([loop for loop in level.free if loop.mode is Mode.UNROLLED])
+        work = instruction_count(self.schedule.nest.final)
         if copies == 1 or copies * work <= _MOST_UNROLLED_WORK:
-            return context.around(totals.free, self._writes(results))
-        spilled = Tile("spilled", [node.dtype for node in results], totals.free)
-        block = spilled.declare() + context.around(totals.free, spilled.store(results))
-        return block + context.around(rolled(totals.free), self._writes(spilled.load()))
+            return context.around(level.free, self._stores(results))
+        spilled = Tile("spilled", [node.dtype for node in results], level.free)
+        spill = spilled.declare() + context.around(level.free, spilled.store(results))
+        return spill + context.around(rolled(level.free), self._stores(spilled.load()))
 
-    def _writes(self, totals: Sequence[Node] = ()) -> Block:
-        restate, writes = self._restating(totals, min(self.levels, default=len(self.loops))), self.schedule.nest.writes
-        block: Block = tuple(restate.node(root) for write in writes for root in write.roots)
+    def _stores(self, results: Sequence[Node] = ()) -> Block:
+        """The writes of the nest at one point. All their values are computed before the first store."""
+        position = min(self.levels, default=len(self.loops))
+        substitution = self._substitution(results, position)
+        writes = self.schedule.nest.writes
+        block: list[Statement] = [substitution.node(root) for write in writes for root in write.roots]
         for write in writes:
-            store = Store(write.buffer, restate.index(write.index), restate.node(write.value))
-            block += (If(restate.node(write.guard), (store,)) if write.guard else store,)
-        return block
+            store = Store(write.buffer, substitution.index(write.index), substitution.node(write.value))
+            if write.guard:
+                block.append(If(substitution.node(write.guard), (store,)))
+            else:
+                block.append(store)
+        return tuple(block)

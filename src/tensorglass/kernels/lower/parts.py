@@ -1,4 +1,7 @@
-"""The parts of a kernel, which run one after another: each nest of outermost loops, and each stretch between."""
+"""Cutting a kernel into parts that run one after another, with all threads joining between them.
+
+Each nest of parallel loops is a part, and so is each stretch of serial code between those.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,39 +26,48 @@ from tensorglass.kernels.memory.arena import aligned
 
 @dataclass(frozen=True)
 class Part:
+    """A piece of a kernel that is one parallel region on the CPU, or one launch on a GPU."""
+
     loops: Sequence[For]
-    """Their iterations are its tasks, or its blocks."""
+    """The parallel loops, whose iterations are the tasks or the GPU blocks. Serial code has none."""
     body: Block
 
     @property
     def count(self) -> Size:
+        """The number of tasks or blocks."""
         return sizes.product(sizes.maximum(loop.extent, 0) for loop in self.loops)
 
     @property
     def buffers(self) -> list[Buffer]:
-        """Those that it touches."""
-        hinted = [x.buffer for x in statements_in(self.body) if isinstance(x, Prefetch)]
-        return list(dict.fromkeys(loaded_by(self.body) + stored_by(self.body) + hinted))
+        """The buffers that it loads, stores or prefetches."""
+        prefetched = [hint.buffer for hint in statements_in(self.body) if isinstance(hint, Prefetch)]
+        return list(dict.fromkeys(loaded_by(self.body) + stored_by(self.body) + prefetched))
 
 
 def is_outermost_loop(statement: Statement) -> bool:
+    """Whether a statement is a loop over CPU tasks or GPU blocks."""
     return isinstance(statement, For) and statement.mode.is_outermost
 
 
 def parts_of(body: Block) -> list[Part]:
+    """Cut the body of a kernel into parts. Serial code that stores nothing is dropped."""
     parts: list[Part] = []
-    for is_spread, group in groupby(body, is_outermost_loop):
+    for is_parallel, group in groupby(body, is_outermost_loop):
         statements = tuple(group)
-        if is_spread:
-            parts += [Part(*peeled((statement,), lambda mode: mode.is_outermost)) for statement in statements]
+        if is_parallel:
+            for statement in statements:
+                loops, inside = peeled((statement,), lambda mode: mode.is_outermost)
+                parts.append(Part(loops, inside))
         elif stored_by(statements):
             parts.append(Part([], statements))
     return parts
 
 
 def lasting_buffers(body: Block) -> list[Buffer]:
-    """Those that the kernel declares, and that some part touches without declaring them itself."""
-    touched = {buffer for part in parts_of(body) for buffer in set(part.buffers) - set(_declared(part.body))}
+    """The kernel's temporaries that outlive a part: some part touches them without declaring them."""
+    touched: set[Buffer] = set()
+    for part in parts_of(body):
+        touched |= set(part.buffers) - set(_declared(part.body))
     return [buffer for buffer in _declared(body) if buffer in touched]
 
 
@@ -64,7 +76,7 @@ def _declared(block: Block) -> list[Buffer]:
 
 
 class Scratch:
-    """Buffers one after another."""
+    """The layout of scratch memory: buffers one after another, each aligned."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.offsets: dict[Buffer, Size] = {}

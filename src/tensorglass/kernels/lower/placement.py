@@ -1,4 +1,4 @@
-"""Giving each scalar node a place in a kernel, outside as many loops as it can leave."""
+"""Placing each scalar node in a kernel, as far out as it can go: loop-invariant code motion (LICM)."""
 
 from dataclasses import dataclass, field, replace
 
@@ -20,67 +20,80 @@ from tensorglass.ir.sizes import leaves
 
 
 def place_nodes(block: Block) -> Block:
-    """`block` need only list the nodes that must be computed before a store changes what they read."""
+    """Make a statement of every node that the stores and conditions of a block need.
+
+    `block` need only list the nodes that must be computed before a store changes what they read.
+    """
     return _Placer().block(block, None)
 
 
 @dataclass
-class _Frame:
+class _OpenBlock:
     """A block that is being built."""
 
     owner: For | If | None
     written: set[Buffer]
+    """The buffers that it stores to or declares. Loads of those cannot be hoisted out of it."""
     statements: list[Statement] = field(default_factory=list)
 
     @property
     def is_parallel(self) -> bool:
-        return isinstance(self.owner, For) and (self.owner.mode.is_outermost or self.owner.mode is Mode.THREAD)
+        if not isinstance(self.owner, For):
+            return False
+        return self.owner.mode.is_outermost or self.owner.mode is Mode.THREAD
 
 
 class _Placer:
+    """Rebuilds a block, appending each node to the outermost open block in which it is valid."""
+
     def __init__(self) -> None:
-        self.frames: list[_Frame] = []
+        self.open_blocks: list[_OpenBlock] = []
         self.depth_of: dict[Node, int] = {}
+        """For each node in scope, the open block that computes it."""
 
     def block(self, block: Block, owner: For | If | None) -> Block:
-        written = {*stored_by(block), *(x.buffer for x in statements_in(block) if isinstance(x, Local))}
-        self.frames.append(frame := _Frame(owner, written))
-        if frame.is_parallel:
+        declared = [local.buffer for local in statements_in(block) if isinstance(local, Local)]
+        current = _OpenBlock(owner, {*stored_by(block), *declared})
+        self.open_blocks.append(current)
+        if current.is_parallel:
             self.depth_of.clear()  # other threads run this, so it shares no values with what came before
         for statement in block:
-            self._statement(statement, frame)
-        self.frames.pop()
-        self.depth_of = {node: depth for node, depth in self.depth_of.items() if depth < len(self.frames)}
-        return tuple(frame.statements)
+            self._statement(statement, current)
+        self.open_blocks.pop()
+        closed = len(self.open_blocks)
+        self.depth_of = {node: depth for node, depth in self.depth_of.items() if depth < closed}
+        return tuple(current.statements)
 
-    def _statement(self, statement: Statement, frame: _Frame) -> None:
+    def _statement(self, statement: Statement, current: _OpenBlock) -> None:
         match statement:
             case Node():
-                return self._need(statement)
+                self._place(statement)
+                return
             case Store(_, index, value):
-                self._need(value, *nodes_in(index))
+                self._place(value, *nodes_in(index))
             case If(condition):
-                self._need(condition)
+                self._place(condition)
         if isinstance(statement, For | If):
             statement = replace(statement, body=self.block(statement.body, statement))
-        return frame.statements.append(statement)
+        current.statements.append(statement)
 
-    def _need(self, *roots: Node) -> None:
+    def _place(self, *roots: Node) -> None:
         for node in post_order(roots, self.depth_of):
-            depth = self.depth_of[node] = self._outermost(node)
-            self.frames[depth].statements.append(node)
+            depth = self._outermost_depth(node)
+            self.depth_of[node] = depth
+            self.open_blocks[depth].statements.append(node)
 
-    def _outermost(self, node: Node) -> int:
-        floor = max((self.depth_of[operand] for operand in node.operands), default=0)
+    def _outermost_depth(self, node: Node) -> int:
+        deepest_operand = max((self.depth_of[operand] for operand in node.operands), default=0)
         variables = leaves(node.attributes["index"]) if node.op in ("load", "index") else frozenset()
-        best = len(self.frames) - 1
-        for depth in range(best, floor, -1):
-            frame = self.frames[depth]
-            if frame.is_parallel or node.attributes.get("buffer") in frame.written:
+        best = len(self.open_blocks) - 1
+        for depth in range(best, deepest_operand, -1):
+            current = self.open_blocks[depth]
+            if current.is_parallel or node.attributes.get("buffer") in current.written:
                 break
-            # An `if` may be what keeps a load in bounds, so it is left only together with a loop.
-            if isinstance(frame.owner, For):
-                if frame.owner.variable in variables:
+            # An `if` may be what keeps a load in bounds, so a node leaves one only to leave a loop too.
+            if isinstance(current.owner, For):
+                if current.owner.variable in variables:
                     break
                 best = depth - 1
         return best

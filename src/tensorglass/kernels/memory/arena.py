@@ -1,4 +1,4 @@
-"""Laying the tensors that a program makes for itself into one block of memory."""
+"""The arena: liveness analysis of the intermediate tensors, and best-fit offsets for them in one block."""
 
 from bisect import insort
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +12,12 @@ from tensorglass.kernels.memory.plans import Action, Choose, Plan, Repeat, Slot,
 ALIGNMENT = 64
 """A cache line, and the widest vector."""
 
+_Region = tuple[int, int]
+"""The start and the end of some bytes of the arena."""
+
 
 class Lifetime(NamedTuple):
-    """Of a slot: its size, and the first and the last action that needs it."""
+    """The live range of a slot: its size, and the times of the first and the last action that needs it."""
 
     bytes: Size
     first: int
@@ -22,61 +25,88 @@ class Lifetime(NamedTuple):
 
 
 def aligned(size: Size) -> Size:
+    """Round a number of bytes up to the alignment."""
     return sizes.ceiling_divide(size, ALIGNMENT) * ALIGNMENT
 
 
 def timeline(plan: Plan) -> tuple[dict[Slot, tuple[int, int]], list[Action]]:
-    """When each slot in the arena is first and last needed, and the action at each time, counted from 1."""
-    clock = _Clock()
-    clock.run(plan.actions)
-    outside = {*plan.inputs, *plan.outputs}
-    return {
-        slot: span for slot, span in clock.spans.items() if slot not in outside and slot.data is None
-    }, clock.actions
+    """The live range of each slot in the arena, and the action at each time, counted from 1."""
+    liveness = _Liveness()
+    liveness.visit(plan.actions)
+    callers = {*plan.inputs, *plan.outputs}
+    in_arena = {slot: live for slot, live in liveness.ranges.items() if slot not in callers and slot.data is None}
+    return in_arena, liveness.actions
 
 
-class _Clock:
+class _Liveness:
+    """Numbers the actions in program order, and records when each slot is first and last used."""
+
     def __init__(self) -> None:
-        self.now = 0
-        self.spans: dict[Slot, tuple[int, int]] = {}
+        self.ranges: dict[Slot, tuple[int, int]] = {}
         self.actions: list[Action] = []
-        self.touched: list[Slot] = []
+        self._uses: list[Slot] = []
 
-    def run(self, actions: Sequence[Action]) -> None:
+    def visit(self, actions: Sequence[Action]) -> None:
         for action in actions:
-            began, mark = self.now, len(self.touched)
-            self.run(action.test if isinstance(action, Repeat) else ())
-            self._touch(action, slots_of(action))
             if isinstance(action, Repeat):
-                self.run(action.body)
-                # What comes from before the loop is needed again in the next round.
-                self._touch(
-                    action, [slot for slot in dict.fromkeys(self.touched[mark:]) if self.spans[slot][0] <= began]
-                )
-            for branch in action.branches if isinstance(action, Choose) else ():
-                self.run(branch)
+                self._visit_loop(action)
+                continue
+            self._use(action, slots_of(action))
+            if isinstance(action, Choose):
+                for branch in action.branches:
+                    self.visit(branch)
 
-    def _touch(self, action: Action, slots: Sequence[Slot]) -> None:
+    def _visit_loop(self, loop: Repeat) -> None:
+        entry_time = len(self.actions)
+        earlier_uses = len(self._uses)
+        self.visit(loop.test)
+        self._use(loop, slots_of(loop))
+        self.visit(loop.body)
+        # What is live into the loop is needed again in the next iteration, so it lasts until the back edge.
+        used = dict.fromkeys(self._uses[earlier_uses:])
+        self._use(loop, [slot for slot in used if self.ranges[slot][0] <= entry_time])
+
+    def _use(self, action: Action, slots: Sequence[Slot]) -> None:
         self.actions.append(action)
-        self.now += 1
-        self.touched += slots
-        self.spans.update({slot: (self.spans.get(slot, (self.now,))[0], self.now) for slot in slots})
+        self._uses += slots
+        now = len(self.actions)
+        for slot in slots:
+            first, _ = self.ranges.get(slot, (now, now))
+            self.ranges[slot] = first, now
 
 
-def lay_out(spans: Mapping[int, Lifetime], value_of: Callable[[Size], int]) -> tuple[dict[int, int], int]:
-    """The offset of each slot, and the size of the arena. Each takes the smallest gap that it fits."""
+def lay_out(lifetimes: Mapping[int, Lifetime], value_of: Callable[[Size], int]) -> tuple[dict[int, int], int]:
+    """Allocate the slots by linear scan, and return the offset of each and the size of the arena.
+
+    The lifetimes must be in the order in which they begin. `value_of` evaluates a symbolic size.
+    """
     offsets: dict[int, int] = {}
-    taken: list[tuple[int, int]] = []
-    endings: list[tuple[int, tuple[int, int]]] = []
+    live: list[_Region] = []  # by offset
+    expiries: list[tuple[int, _Region]] = []  # a heap, by the time of the last use
     size = 0
-    for slot, (needed, first, last) in spans.items():  # in the order in which they begin
-        while endings and endings[0][0] < first:
-            taken.remove(heappop(endings)[1])
-        length = -(-value_of(needed) // ALIGNMENT) * ALIGNMENT
-        ends = [0, *(end for _, end in taken)]
-        gaps = [(start - end, end) for (start, _), end in zip(taken, ends, strict=False) if start - end >= length]
-        offset = offsets[slot] = min(gaps)[1] if gaps else ends[-1]
-        insort(taken, (offset, offset + length))
-        heappush(endings, (last, (offset, offset + length)))
+    for slot, lifetime in lifetimes.items():
+        while expiries and expiries[0][0] < lifetime.first:
+            _, expired = heappop(expiries)
+            live.remove(expired)
+        length = -(-value_of(lifetime.bytes) // ALIGNMENT) * ALIGNMENT
+        offset = _best_fit(live, length)
+        offsets[slot] = offset
+        region = offset, offset + length
+        insort(live, region)
+        heappush(expiries, (lifetime.last, region))
         size = max(size, offset + length)
     return offsets, size
+
+
+def _best_fit(live: Sequence[_Region], length: int) -> int:
+    """The offset of the smallest gap between live regions that is long enough, or else of their end."""
+    gaps = []
+    previous_end = 0
+    for start, end in live:
+        if start - previous_end >= length:
+            gaps.append((start - previous_end, previous_end))
+        previous_end = end
+    if not gaps:
+        return previous_end
+    _, offset = min(gaps)
+    return offset

@@ -1,4 +1,8 @@
-"""The plan of a whole program: the order of its kernels, and which tensors share a place in memory."""
+"""The memory plan of a program: the order of its launches, and which tensors share a place in memory.
+
+Tensors are values, and slots are places. The planner updates a slot in place when its value is dead,
+computes a result directly in its destination when it can, and otherwise copies.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import TypeAlias
 
 from tensorglass.ir.attributes import parts_of
 from tensorglass.ir.dtypes import Array
-from tensorglass.ir.loops import Kernel, symbols_of
+from tensorglass.ir.loops import Buffer, Kernel, symbols_of
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import estimate, total
@@ -20,7 +24,7 @@ from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.structure import branches
 
 _COSTLY_COPY = 16 << 10
-"""In bytes."""
+"""In bytes. Loop state of this size is double-buffered, so that no iteration has to copy it back."""
 
 
 @dataclass(eq=False)
@@ -30,16 +34,20 @@ class Slot:
     type: TensorType
     origin: Node
     data: Array | Derived | None = None
-    """For a constant."""
+    """The value of a constant."""
     merged_into: Slot | None = None
+    """The slot that this one was coalesced with, to avoid a copy."""
 
     @property
     def home(self) -> Slot:
+        """The slot that stands for this one after coalescing."""
         return self.merged_into.home if self.merged_into else self
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
+    """Run a kernel."""
+
     node: Node
     kernel: Kernel
     slots: Sequence[Slot]
@@ -48,7 +56,7 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class Derived:
-    """A constant that is one output of a launch on other constants. That runs once, when the program is loaded."""
+    """A constant that is one output of a launch on other constants, which runs once, at load time."""
 
     launch: Launch
     output: int
@@ -56,6 +64,8 @@ class Derived:
 
 @dataclass(frozen=True, eq=False)
 class Copy:
+    """Copy a whole tensor from one slot to another."""
+
     source: Slot
     target: Slot
 
@@ -66,6 +76,8 @@ class Copy:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """A `while` loop: run `test`, which sets `condition`, and then `body`, until the condition is false."""
+
     test: Sequence[Action]
     condition: Slot
     body: Sequence[Action]
@@ -73,12 +85,16 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Choose:
+    """Run the one branch that `selector` picks."""
+
     selector: Slot
     branches: Sequence[Sequence[Action]]
 
 
 @dataclass(frozen=True, eq=False)
 class Require:
+    """Stop with the error of a `require` node unless `condition` holds."""
+
     node: Node
     condition: Slot
 
@@ -92,18 +108,27 @@ _Value: TypeAlias = tuple[Node, int]
 
 @dataclass(frozen=True)
 class Plan:
+    """What a function does, as actions on slots. The caller provides the inputs and the outputs."""
+
     inputs: Sequence[Slot]
     outputs: Sequence[Slot]
     actions: Sequence[Action]
 
 
 def plan(module: Module, function: Function | None = None, trusted: Container[str] = ()) -> Plan:
-    """Only `trusted` kernels, which cannot fail, may run ahead on constants. An output may be a donated input."""
+    """Plan a function, which by default is the module's entry.
+
+    A launch on constants alone is moved to load time if its kernel is `trusted` not to fail. An output
+    may be the slot of a donated input.
+    """
     entry = function or module.entry
     inputs = [slot for node in entry.parameters for slot in _slots_for(node)]
-    donated = [slot for slot in inputs if slot.origin.attributes.get("donated") and entry is module.entry]
-    planner, outputs = _Planner(module, trusted, entry, inputs, donated), _slots_for(entry.result)
-    for slot in set(donated).intersection(planner.results):
+    donated = set()
+    if entry is module.entry:
+        donated = {slot for slot in inputs if slot.origin.attributes.get("donated")}
+    planner = _Planner(module, trusted, entry, inputs, donated)
+    outputs = _slots_for(entry.result)
+    for slot in donated.intersection(planner.results):
         outputs[planner.results.index(slot)] = slot
     return Plan(inputs, outputs, planner.deliver(outputs))
 
@@ -119,10 +144,12 @@ def actions_in(actions: Iterable[Action]) -> Iterator[Action]:
 
 
 def slots_of(action: Action) -> Sequence[Slot]:
-    """Those that the action itself touches, apart from the actions inside it."""
+    """The slots that an action itself touches, without those of the actions inside it."""
     if isinstance(action, Launch | Copy):
         return [slot.home for slot in action.slots]
-    return [(action.selector if isinstance(action, Choose) else action.condition).home]
+    if isinstance(action, Choose):
+        return [action.selector.home]
+    return [action.condition.home]
 
 
 def _slots_for(node: Node) -> list[Slot]:
@@ -130,39 +157,55 @@ def _slots_for(node: Node) -> list[Slot]:
 
 
 def _values(function: Function, module: Module) -> dict[Node, list[_Value]]:
-    """The tensors in each node. Tuples only pass them on, and so does a loop those that it leaves alone."""
+    """Alias analysis: the tensors in each node, traced back through the ops that only pass them on."""
     values: dict[Node, list[_Value]] = {}
     for node in function.nodes:
         given = [value for operand in node.operands for value in values[operand]]
-        own = [(node, number) for number, _ in enumerate(tensors_in(node.type))]
-        if node.op in ("tuple", "materialize"):
-            own = given
-        elif node.op == "require":
-            own = given[:1]
-        elif node.op == "get-tuple-element":
-            whole = node.operands[0].type
-            assert isinstance(whole, TupleType)
-            start = len(list(tensors_in(TupleType(whole.elements[: node.attributes["index"]]))))
-            own = given[start : start + len(own)]
-        elif node.op == "while":
-            body = OpContext(node, module)["body"]
-            inner = _values(body, module)
-            each = zip(given, own, inner[body.parameters[0]], inner[body.result], strict=True)
-            own = [old if before == after else new for old, new, before, after in each]
-        values[node] = own
+        fresh = [(node, number) for number, _ in enumerate(tensors_in(node.type))]
+        match node.op:
+            case "tuple" | "materialize":
+                values[node] = given
+            case "require":
+                values[node] = given[:1]
+            case "get-tuple-element":
+                whole = node.operands[0].type
+                assert isinstance(whole, TupleType)
+                earlier = TupleType(whole.elements[: node.attributes["index"]])
+                start = len(list(tensors_in(earlier)))
+                values[node] = given[start : start + len(fresh)]
+            case "while":
+                is_invariant = _invariant_state(OpContext(node, module)["body"], module)
+                state = zip(given, fresh, is_invariant, strict=True)
+                values[node] = [old if is_kept else new for old, new, is_kept in state]
+            case _:
+                values[node] = fresh
     return values
 
 
-def _runs_ahead(kernel: Kernel, given: Sequence[Slot]) -> bool:
-    """What is far larger than its inputs, such as a tensor of zeros, is quicker to make than to read."""
-    if any(slot.data is None for slot in given) or set(kernel.inputs) & set(kernel.outputs) or symbols_of(kernel):
+def _invariant_state(body: Function, module: Module) -> list[bool]:
+    """For each tensor in a loop's state, whether the body passes it on unchanged."""
+    values = _values(body, module)
+    before = values[body.parameters[0]]
+    after = values[body.result]
+    return [old == new for old, new in zip(before, after, strict=True)]
+
+
+def _can_run_at_load_time(kernel: Kernel, arguments: Sequence[Slot]) -> bool:
+    is_constant = all(slot.data is not None for slot in arguments)
+    is_in_place = not set(kernel.inputs).isdisjoint(kernel.outputs)
+    if not is_constant or is_in_place or symbols_of(kernel):
         return False
-    taken, made = (estimate(total(x.type.bytes for x in buffers)) for buffers in (kernel.inputs, kernel.outputs))
-    return 0 < made <= MOST_GROWTH * taken
+    # What is far larger than its inputs, such as a tensor of zeros, is quicker to make than to read.
+    return 0 < _bytes_in(kernel.outputs) <= MOST_GROWTH * _bytes_in(kernel.inputs)
 
 
-def _worth_a_spare(body: Sequence[Action], state: Sequence[Slot]) -> list[Slot]:
-    """What each round would copy back. Only an innermost loop is planned twice, or nests would grow exponentially."""
+def _bytes_in(buffers: Sequence[Buffer]) -> int:
+    return estimate(total(buffer.type.bytes for buffer in buffers))
+
+
+def _worth_double_buffering(body: Sequence[Action], state: Sequence[Slot]) -> list[Slot]:
+    """The large slots of a loop's state that each iteration would copy back."""
+    # Double buffering plans the body again, which would be exponential in nested loops.
     if any(isinstance(action, Repeat) for action in actions_in(body)):
         return []
     copied = {action.target for action in body if isinstance(action, Copy)}
@@ -180,19 +223,54 @@ class _Planner:
         arguments: Sequence[Slot],
         owns: Iterable[Slot] = (),
     ) -> None:
-        self.module, self.trusted = module, trusted
+        self.module = module
+        self.trusted = trusted
         self.values = _values(function, module)
         self.actions: list[Action] = []
-        self.owned, self.made = set(owns), set[Slot]()
-        given = [value for parameter in function.parameters for value in self.values[parameter]]
-        self.slot_of = dict(zip(given, arguments, strict=True))
+        self.owned = set(owns)
+        self.allocated: set[Slot] = set()
+        parameters = [value for parameter in function.parameters for value in self.values[parameter]]
+        self.slot_of = dict(zip(parameters, arguments, strict=True))
+
+        # A value is dead when it has no reads left. Being returned counts as a read.
         steps = [node for node in function.nodes if node.op in (*STEPS, "constant")]
         self.reads_left = Counter(value for node in steps for value in self._read_by(node))
         self.reads_left.update(self.values[function.result])
         for node in steps:
-            self._plan(node)
+            self.slot_of.update(zip(self.values[node], self._plan(node), strict=True))
             self.reads_left.subtract(self._read_by(node))
         self.results = self._slots(function.result)
+
+    def deliver(self, targets: Sequence[Slot]) -> list[Action]:
+        """Finish the plan so that the results end up in `targets`, and return its actions.
+
+        A result is coalesced with its target, and so computed there, if the target is dead before the
+        result is first written. Otherwise it is copied at the end.
+        """
+        first_use: dict[Slot, int] = {}
+        last_use = dict.fromkeys(self.results, len(self.actions))
+        for time, action in enumerate(self.actions):
+            for inner in actions_in([action]):
+                for slot in slots_of(inner):
+                    first_use.setdefault(slot, time)
+                    last_use[slot] = max(time, last_use.get(slot, 0))
+
+        moves = []
+        for result, target in zip(self.results, targets, strict=True):
+            can_move = result in self.allocated and not result.merged_into
+            if can_move and last_use.get(target, -1) < first_use.get(result, 0):
+                result.merged_into = target
+            elif result is not target:
+                moves.append((result, target))
+
+        # The moves are a parallel copy. In a loop that swaps two tensors, each source must be saved first.
+        overwritten = {target for _, target in moves}
+        copies = []
+        for source, target in moves:
+            if source in overwritten:
+                source = self._copy_of(source, source.origin)
+            copies.append(Copy(source, target))
+        return self.actions + copies
 
     def _read_by(self, node: Node) -> list[_Value]:
         return [value for operand in node.operands for value in self.values[operand]]
@@ -200,41 +278,59 @@ class _Planner:
     def _slots(self, node: Node) -> list[Slot]:
         return [self.slot_of[value] for value in self.values[node]]
 
-    def _new(self, type: TensorType, origin: Node) -> Slot:
-        self.made.add(slot := Slot(type, origin))
+    def _allocate(self, type: TensorType, origin: Node) -> Slot:
+        slot = Slot(type, origin)
+        self.allocated.add(slot)
         return slot
 
     def _copy_of(self, slot: Slot, origin: Node) -> Slot:
-        self.actions.append(copy := Copy(slot, self._new(slot.type, origin)))
-        return copy.target
+        copy = self._allocate(slot.type, origin)
+        self.actions.append(Copy(slot, copy))
+        return copy
 
-    def _take(self, value: _Value, node: Node) -> Slot:
-        """A slot that holds the value and may be overwritten: its own, if nothing else will read it."""
+    def _writable(self, value: _Value, node: Node) -> Slot:
+        """A slot with the value, for `node` to update in place: its own if this is its last use, or a copy."""
         slot = self.slot_of[value]
-        is_free = self.reads_left[value] == 1 and (slot in self.owned or slot in self.made)
-        return slot if is_free else self._copy_of(slot, node)
+        is_ours = slot in self.owned or slot in self.allocated
+        if is_ours and self.reads_left[value] == 1:
+            return slot
+        return self._copy_of(slot, node)
 
-    def _plan(self, node: Node) -> None:
+    def _callee(self, function: Function, arguments: Sequence[Slot], owns: Iterable[Slot] = ()) -> _Planner:
+        return _Planner(self.module, self.trusted, function, arguments, owns)
+
+    def _plan(self, node: Node) -> list[Slot]:
+        """Add the actions for a node, and return the slots of its results."""
         ctx = OpContext(node, self.module)
-        if node.op == "constant":
-            pairs = zip(tensors_in(node.type), parts_of(ctx["value"]), strict=True)
-            results = [Slot(tensor, node, data) for tensor, data in pairs]
-        else:
-            planners = self._launch, self._while, self._conditional, self._require
-            results = planners[STEPS.index(node.op)](ctx)
-        self.slot_of.update(zip(self.values[node], results, strict=True))
+        match node.op:
+            case "launch":
+                return self._launch(ctx)
+            case "while":
+                return self._while(ctx)
+            case "conditional":
+                return self._conditional(ctx)
+            case "require":
+                return self._require(ctx)
+        assert node.op == "constant"
+        parts = zip(tensors_in(node.type), parts_of(ctx["value"]), strict=True)
+        return [Slot(tensor, node, data) for tensor, data in parts]
 
     def _launch(self, ctx: OpContext) -> list[Slot]:
-        node, kernel = ctx.node, ctx["kernel"]
-        given = [self.slot_of[value] for value in self._read_by(node)]
-        if kernel.name in self.trusted and _runs_ahead(kernel, given):
-            launch = Launch(node, kernel, given)
+        node = ctx.node
+        kernel: Kernel = ctx["kernel"]
+        values = self._read_by(node)
+        arguments = [self.slot_of[value] for value in values]
+        if kernel.name in self.trusted and _can_run_at_load_time(kernel, arguments):
+            launch = Launch(node, kernel, arguments)
             return [Slot(buffer.type, node, Derived(launch, number)) for number, buffer in enumerate(kernel.outputs)]
-        slots = {
-            buffer: self._take(value, node) if buffer in kernel.outputs else self.slot_of[value]
-            for buffer, value in zip(kernel.inputs, self._read_by(node), strict=True)
-        }
-        slots.update({buffer: self._new(buffer.type, node) for buffer in kernel.outputs if buffer not in slots})
+
+        slots: dict[Buffer, Slot] = {}
+        for buffer, value in zip(kernel.inputs, values, strict=True):
+            is_in_place = buffer in kernel.outputs
+            slots[buffer] = self._writable(value, node) if is_in_place else self.slot_of[value]
+        for buffer in kernel.outputs:
+            if buffer not in slots:
+                slots[buffer] = self._allocate(buffer.type, node)
         self.actions.append(Launch(node, kernel, list(slots.values())))
         return [slots[buffer] for buffer in kernel.outputs]
 
@@ -245,50 +341,35 @@ class _Planner:
 
     def _while(self, ctx: OpContext) -> list[Slot]:
         node = ctx.node
-        changes = [maker is node for maker, _ in self.values[node]]
-        pairs = zip(self._read_by(node), changes, strict=True)
-        state = [self._take(value, node) if is_changed else self.slot_of[value] for value, is_changed in pairs]
+        changes = [producer is node for producer, _ in self.values[node]]
+        state = [
+            self._writable(value, node) if is_changed else self.slot_of[value]
+            for value, is_changed in zip(self._read_by(node), changes, strict=True)
+        ]
 
-        def test(slots: Sequence[Slot]) -> _Planner:
-            return _Planner(self.module, self.trusted, ctx["condition"], slots)
+        def iteration(sources: Sequence[Slot], targets: Sequence[Slot]) -> list[Action]:
+            return self._callee(ctx["body"], sources, owns=compress(sources, changes)).deliver(targets)
 
-        def round_from(slots: Sequence[Slot]) -> _Planner:
-            return _Planner(self.module, self.trusted, ctx["body"], slots, compress(slots, changes))
-
-        first, body = test(state), round_from(state).deliver(state)
-        if spares := {slot: Slot(slot.type, node) for slot in _worth_a_spare(body, state)}:
-            # One round writes the spares and the next writes back, so only a loop that ends between them copies.
-            other = [spares.get(slot, slot) for slot in state]
-            second, back = test(other), round_from(other).deliver(state)
-            choice = Choose(second.results[0], [back, [Copy(spare, slot) for slot, spare in spares.items()]])
-            body = [*round_from(state).deliver(other), *second.actions, choice]
-        self.actions.append(Repeat(first.actions, first.results[0], body))
+        test = self._callee(ctx["condition"], state)
+        body = iteration(state, state)
+        spares = {slot: Slot(slot.type, node) for slot in _worth_double_buffering(body, state)}
+        if spares:
+            # Double buffering, by unrolling twice: one iteration writes the spares, and the next writes
+            # back. Only a loop that ends between the two has to copy.
+            swapped = [spares.get(slot, slot) for slot in state]
+            second_test = self._callee(ctx["condition"], swapped)
+            second = iteration(swapped, state)
+            copy_back = [Copy(spare, slot) for slot, spare in spares.items()]
+            first = iteration(state, swapped)
+            body = [*first, *second_test.actions, Choose(second_test.results[0], [second, copy_back])]
+        self.actions.append(Repeat(test.actions, test.results[0], body))
         return state
 
     def _conditional(self, ctx: OpContext) -> list[Slot]:
         selector, *arguments = map(self._slots, ctx.node.operands)
-        results = [self._new(tensor, ctx.node) for tensor in tensors_in(ctx.node.type)]
-        each = zip(branches(ctx), arguments, strict=True)
-        self.actions.append(
-            Choose(selector[0], [_Planner(self.module, self.trusted, *pair).deliver(results) for pair in each])
-        )
+        results = [self._allocate(tensor, ctx.node) for tensor in tensors_in(ctx.node.type)]
+        planned = [
+            self._callee(branch, slots).deliver(results) for branch, slots in zip(branches(ctx), arguments, strict=True)
+        ]
+        self.actions.append(Choose(selector[0], planned))
         return results
-
-    def deliver(self, targets: Sequence[Slot]) -> list[Action]:
-        """The actions, ending with the results in `targets`: made there if that is safe, or else copied."""
-        first: dict[Slot, int] = {}
-        last = dict.fromkeys(self.results, len(self.actions))
-        for time, action in enumerate(self.actions):
-            for slot in (slot for inner in actions_in([action]) for slot in slots_of(inner)):
-                first.setdefault(slot, time)
-                last[slot] = max(time, last.get(slot, 0))
-        moves = []
-        for result, target in zip(self.results, targets, strict=True):
-            if result in self.made and not result.merged_into and last.get(target, -1) < first.get(result, 0):
-                result.merged_into = target
-            elif result is not target:
-                moves.append((result, target))
-        # In a loop that swaps two tensors, each is the target of one copy and the source of another.
-        overwritten = {target for _, target in moves}
-        copies = [Copy(self._copy_of(x, x.origin) if x in overwritten else x, target) for x, target in moves]
-        return self.actions + copies

@@ -1,4 +1,4 @@
-"""Steps from what a user gives: a name and arguments, or the text that `show --stage kernels` prints."""
+"""Parsing steps, from a name and arguments or from the text that `show --stage kernels` prints."""
 
 import json
 import re
@@ -21,43 +21,64 @@ from tensorglass.kernels.schedule.steps import (
     Vectorize,
 )
 
-_KINDS = {
-    x.__name__.lower(): x
-    for x in (Split, Merge, Reorder, Vectorize, Unroll, Parallelize, Bind, Stage, Prefetch, Accumulate)
+_KINDS: dict[str, Any] = {
+    kind.keyword: kind
+    for kind in (Split, Merge, Reorder, Vectorize, Unroll, Parallelize, Bind, Stage, Prefetch, Accumulate)
 }
 _STRING = r'"(?:[^"\\]|\\.)*"'
+# The groups: a semicolon; a phrase for no steps; the name and the arguments of a step; anything else.
 _ITEM = re.compile(rf'(;)|({PLAIN_NEST}|{PLAIN_ROWS})|(\w+)\s*\(((?:{_STRING}|[^()";])*)\)|([^\s;]+)')
 _ARGUMENT = re.compile(rf'%?({_STRING})|([^\s,"]+)')
 
 
 def make_step(name: str, *arguments: Any) -> Step:
-    kind: Any = _KINDS[name]
-    given: list[Any] = [int(x) if isinstance(x, Integral) and not isinstance(x, bool) else x for x in arguments]
-    roles = ["loop"] * max(1, len(given)) if kind is Reorder else [field.name for field in fields(kind)]
-    if list(map(type, given)) != [int if role == "factor" else str for role in roles]:
-        takes = "the names of loops" if kind is Reorder else " and ".join(roles)
-        raise Error(f"{name} takes {takes}, but is given {', '.join(map(repr, arguments)) or 'nothing'}")
-    step: Step = kind(tuple(given)) if kind is Reorder else kind(*given)
+    """Build the step with this keyword, after checking the number and the types of its arguments."""
+    kind = _KINDS[name]
+    values = tuple(map(_plain_value, arguments))
+    if kind is Reorder:
+        takes = "the names of loops"
+        wanted_types: list[type] = [str] * max(1, len(values))
+    else:
+        parameters = [field.name for field in fields(kind)]
+        takes = " and ".join(parameters)
+        wanted_types = [int if parameter == "factor" else str for parameter in parameters]
+    if [type(value) for value in values] != wanted_types:
+        given = ", ".join(map(repr, arguments)) or "nothing"
+        raise Error(f"{name} takes {takes}, but is given {given}")
+    step: Step = Reorder(values) if kind is Reorder else kind(*values)
     return step
 
 
+def _plain_value(argument: Any) -> Any:
+    """Turn a NumPy integer into an `int`."""
+    if isinstance(argument, Integral) and not isinstance(argument, bool):
+        return int(argument)
+    return argument
+
+
 def read_sections(text: str) -> list[list[Step | str]]:
-    """What lies between the semicolons: steps, and the phrases that stand for no steps."""
+    """Parse what lies between the semicolons: steps, and the phrases that stand for no steps."""
     sections: list[list[Step | str]] = [[]]
-    for end, phrase, name, inside, other in _ITEM.findall(text):
-        if end:
+    for semicolon, phrase, name, arguments, other in _ITEM.findall(text):
+        if semicolon:
             sections.append([])
-        elif other or not (phrase or name in _KINDS):
-            raise Error(f"{other or name} is not a step; there are {', '.join(_KINDS)}")
+        elif phrase:
+            sections[-1].append(phrase)
+        elif name in _KINDS:
+            sections[-1].append(make_step(name, *_read_arguments(name, arguments)))
         else:
-            sections[-1].append(phrase or make_step(name, *_arguments(name, inside)))
+            raise Error(f"{other or name} is not a step; there are {', '.join(_KINDS)}")
     return sections
 
 
-def _arguments(name: str, text: str) -> list[str | int]:
-    words = [_unquoted(quoted) if quoted else bare.removeprefix("%") for quoted, bare in _ARGUMENT.findall(text)]
-    # Only a split takes a number. Elsewhere digits are a name, as that of the load %3.
-    return [int(word) if name == "split" and re.fullmatch(r"-?\d{1,18}", word) else word for word in words]
+def _read_arguments(name: str, text: str) -> list[str | int]:
+    arguments: list[str | int] = []
+    for quoted, bare in _ARGUMENT.findall(text):
+        word = _unquoted(quoted) if quoted else bare.removeprefix("%")
+        # Only a split takes a number. Elsewhere digits are a name, as that of the load %3.
+        is_number = name == "split" and re.fullmatch(r"-?\d{1,18}", word)
+        arguments.append(int(word) if is_number else word)
+    return arguments
 
 
 def _unquoted(quoted: str) -> str:

@@ -1,4 +1,8 @@
-"""Schedules: the checked and recorded steps that lead from the axes of a nest to its loops."""
+"""Schedules: the checked and recorded steps that lead from the axes of a nest to its loops.
+
+As in Halide, a schedule says in what order the points of a nest run, and never what they compute.
+Schedules are immutable: taking a step gives a new schedule, or a `Refusal` if the step is illegal.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from math import prod
+from typing import ClassVar
 
 from tensorglass.ir import sizes
 from tensorglass.ir.caching import cached_property
@@ -16,12 +21,17 @@ from tensorglass.ir.nodes import Names, Node, post_order
 from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, leaves, substitute
 
 _FAR = 1 << 40
-PLAIN_NEST, PLAIN_ROWS = "as it is", "rows as they are"
-"""What the text of a schedule says where there are no steps."""
+"""The distance between two accesses whose addresses depend on data."""
+
+# What the text of a schedule says where there are no steps.
+PLAIN_NEST = "as it is"
+PLAIN_ROWS = "rows as they are"
 
 
 @dataclass(frozen=True)
 class Loop:
+    """One loop of a schedule: an axis, and how its iterations run."""
+
     axis: Axis
     mode: Mode = Mode.SERIAL
 
@@ -31,28 +41,37 @@ class Loop:
 
 
 def iterations(loops: Sequence[Loop]) -> int:
-    """Of nested loops. It is an estimate if their extents are symbolic."""
+    """The trip count of nested loops, which is an estimate if their extents are symbolic."""
     return prod(estimate(loop.axis.extent) for loop in loops)
 
 
 @dataclass(frozen=True)
-class Limit:
-    """`outer * factor + inner < extent`, which a split must keep to if its factor does not divide."""
+class TailLimit:
+    """The bound `outer * factor + inner < extent`, left by a split whose factor does not divide."""
 
     outer: Size
     factor: int
     inner: Size
     extent: Size
 
+    @property
+    def variables(self) -> frozenset[Atom]:
+        return leaves(self.outer) | leaves(self.inner)
+
+    def substituted(self, values: Mapping[Atom, Size]) -> TailLimit:
+        return replace(self, outer=substitute(self.outer, values), inner=substitute(self.inner, values))
+
 
 @dataclass(frozen=True)
 class Schedule:
+    """The loops of one nest, and the steps that led to them."""
+
     nest: Nest
     loops: tuple[Loop, ...]
     """The outermost first."""
     indices: Mapping[Size, Size]
     """Each index of the nest, in terms of the loops."""
-    limits: tuple[Limit, ...] = ()
+    limits: tuple[TailLimit, ...] = ()
     steps: tuple[Step, ...] = ()
 
     @staticmethod
@@ -63,9 +82,11 @@ class Schedule:
 
     @staticmethod
     def of_rows(row: Axis) -> Schedule:
+        """One serial loop over the rows of a kernel, which goes around all of its nests."""
         return Schedule(Nest((row,), ()), (Loop(row),), {row.symbol.size: row.symbol.size})
 
     def then(self, step: Step) -> Schedule | Refusal:
+        """Take one more step, if it is legal and leaves every earlier step legal."""
         for name in step.loops:
             if name not in self.position:
                 return Refusal("there is no loop {name}, only {names}", name=name, names=list(self.position))
@@ -73,13 +94,14 @@ class Schedule:
         if isinstance(changed, Refusal):
             return changed
         changed = replace(changed, steps=(*self.steps, step))
-        for taken in changed.steps:  # it must not undo what made an earlier step legal
-            if (refusal := taken.misplacement(changed)) is not None:
+        for taken in changed.steps:
+            if (refusal := taken.check_position(changed)) is not None:
                 return refusal
         return changed
 
     @cached_property
     def position(self) -> Mapping[str, int]:
+        """The depth of each loop, by name."""
         return {loop.axis.name: position for position, loop in enumerate(self.loops)}
 
     def loop(self, name: str) -> Loop:
@@ -87,15 +109,16 @@ class Schedule:
 
     @cached_property
     def threads(self) -> tuple[Loop, ...]:
+        """The loops that are bound to the threads of a GPU block."""
         return tuple(loop for loop in self.loops if loop.mode is Mode.THREAD)
 
     def is_around_threads(self, position: int) -> bool:
-        """Whether what comes before the loop at a position belongs to a whole block."""
+        """Whether code just before the loop at `position` belongs to a whole GPU block."""
         return any(loop.mode is Mode.THREAD for loop in self.loops[position:])
 
     @cached_property
     def loads(self) -> Mapping[str, Node]:
-        """What can be staged: the loads of the nest, each named after its buffer."""
+        """The loads that steps can refer to, each named after its buffer."""
         fresh = Names().fresh
         nodes = dict.fromkeys(self.nest.repeated + self.nest.final)
         return {fresh(node.attributes["buffer"].name): node for node in nodes if node.op == "load"}
@@ -112,33 +135,46 @@ class Schedule:
         return sizes.stride(self.indices[index], axis.symbol)
 
     def distance(self, index: Size, axis: Axis) -> int:
-        """A guess at how far apart two iterations of a loop touch memory. A jump that data decides is far."""
+        """Estimate how far apart two iterations of a loop touch memory, even if it has no stride."""
         if axis.symbol in self.variables(*nodes_in(index)):
             return _FAR
-        moved = self.indices[index]
-        others = {x: 0 for x in leaves(moved) if not isinstance(x, Symbol) or x.extent is not None}
-        first, second = (substitute(moved, {**others, axis.symbol: at}) for at in (0, 1))
+        in_loops = self.indices[index]
+        origin = {atom: 0 for atom in leaves(in_loops) if not _is_symbolic_size(atom)}
+        first = substitute(in_loops, {**origin, axis.symbol: 0})
+        second = substitute(in_loops, {**origin, axis.symbol: 1})
         return abs(estimate(second - first))
 
     def runs_in_order(self, loop: Loop) -> bool:
+        """Whether a loop carries a dependence, so that its iterations must keep their order."""
         if loop.is_reduced:
-            return not (self.nest.fold and self.nest.fold.identity)
+            return not is_reorderable(self.nest)
         return loop.axis.role is Role.ORDERED
 
-    def exchanged(self, old: Sequence[str], new: Sequence[Axis], values: Mapping[Atom, Size]) -> Schedule | Refusal:
-        """With new loops in place of some adjacent ones, whose variables have these values."""
+    def replace_loops(self, old: Sequence[str], new: Sequence[Axis], values: Mapping[Atom, Size]) -> Schedule | Refusal:
+        """Put new loops in place of adjacent old ones. `values` gives each old variable in terms of the new."""
         for name in old:
-            if any(name in step.loops and not step.only_renumbers for step in self.steps):
+            if any(name in step.loops and not step.only_reindexes for step in self.steps):
                 return Refusal("{name} already has a part in the schedule; split and merge first", name=name)
         start = self.position[old[0]]
         loops = (*self.loops[:start], *map(Loop, new), *self.loops[start + len(old) :])
         indices = {root: substitute(index, values) for root, index in self.indices.items()}
-        limits = [replace(x, outer=substitute(x.outer, values), inner=substitute(x.inner, values)) for x in self.limits]
-        return replace(self, loops=loops, indices=indices, limits=tuple(limits))
+        limits = tuple(limit.substituted(values) for limit in self.limits)
+        return replace(self, loops=loops, indices=indices, limits=limits)
+
+
+def _is_symbolic_size(atom: Atom) -> bool:
+    return isinstance(atom, Symbol) and atom.extent is None
+
+
+def is_reorderable(nest: Nest) -> bool:
+    """Whether a nest is a reduction whose terms may be combined in any order."""
+    return bool(nest.fold and nest.fold.identity)
 
 
 @dataclass(frozen=True)
 class KernelSchedule:
+    """The schedule of a whole kernel: one for each of its nests, and one for its rows."""
+
     algorithm: Algorithm
     nests: tuple[Schedule, ...]
     rows: Schedule | None = None
@@ -146,26 +182,42 @@ class KernelSchedule:
     is_given: bool = False
     """Whether a user chose any of it."""
     original: Algorithm | None = None
-    """If the back end has restated the algorithm, to give more threads work: what it was before."""
+    """The algorithm as it was before the back end rewrote it to give more threads work."""
 
     def __str__(self) -> str:
-        return schedule_text(self.rows.steps if self.rows else None, [nest.steps for nest in self.nests])
+        row_steps = self.rows.steps if self.rows else None
+        return schedule_text(row_steps, [nest.steps for nest in self.nests])
 
 
 def schedule_text(rows: Sequence[Step] | None, nests: Sequence[Sequence[Step] | None]) -> str:
-    """A section for the rows, if they are given, and then one for each nest. That of a nest not given is empty."""
-    sections = [] if rows is None else [" ".join(map(str, rows)) or PLAIN_ROWS]
-    sections += ["" if steps is None else " ".join(map(str, steps)) or PLAIN_NEST for steps in nests]
+    """Print a section for the rows, if given, and one for each nest. A nest that is None gets an empty one."""
+
+    def section(steps: Sequence[Step] | None, plain: str) -> str:
+        if steps is None:
+            return ""
+        return " ".join(map(str, steps)) or plain
+
+    sections = [section(steps, PLAIN_NEST) for steps in nests]
+    if rows is not None:
+        sections.insert(0, section(rows, PLAIN_ROWS))
     return "; ".join(sections)
 
 
 @dataclass(frozen=True)
 class Step(ABC):
-    only_renumbers = False
+    """A scheduling primitive with its arguments, such as `split(i0, 8)`."""
+
+    keyword: ClassVar[str]
+    """Its name in the text of a schedule."""
+    only_reindexes: ClassVar[bool] = False
+    """Whether the loops that it names may still be split or merged afterwards."""
 
     def __str__(self) -> str:
-        parts = (", ".join(part) if isinstance(part, tuple) else str(part) for part in astuple(self))
-        return f"{type(self).__name__.lower()}({', '.join(parts)})"
+        return f"{self.keyword}({', '.join(self.arguments())})"
+
+    def arguments(self) -> Sequence[str]:
+        """The text of each argument."""
+        return [str(argument) for argument in astuple(self)]
 
     @property
     @abstractmethod
@@ -173,8 +225,9 @@ class Step(ABC):
         """The names of the loops that it acts on."""
 
     def apply(self, schedule: Schedule) -> Schedule | Refusal:
+        """Change the loops of a schedule, or refuse. Use `then`, which also checks and records the step."""
         return schedule
 
-    def misplacement(self, schedule: Schedule) -> Refusal | None:
-        """What is wrong with where its loop stands, if anything."""
+    def check_position(self, schedule: Schedule) -> Refusal | None:
+        """Refuse if the step's loop is in an illegal place. This is asked again after every later step."""
         return None

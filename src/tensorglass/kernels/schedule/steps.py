@@ -1,4 +1,8 @@
-"""The steps of a schedule. None changes what a nest computes, except for the order in which a sum is rounded."""
+"""The scheduling primitives, each with its legality check.
+
+None changes what a nest computes, except for the order in which a sum is rounded. `Stage`, `Prefetch`
+and `Accumulate` leave the loops alone: they are only recorded here, and lowering carries them out.
+"""
 
 from __future__ import annotations
 
@@ -13,45 +17,47 @@ from tensorglass.ir.loops import MOST_LANES, MOST_THREADS, Mode, nodes_in
 from tensorglass.ir.nests import Axis
 from tensorglass.ir.nodes import post_order
 from tensorglass.ir.sizes import Atom, Size, Symbol
-from tensorglass.kernels.schedule.schedules import Limit, Schedule, Step, iterations
+from tensorglass.kernels.schedule.schedules import Schedule, Step, TailLimit, is_reorderable, iterations
 
 _MOST_ITERATIONS = {Mode.UNROLLED: 64, Mode.VECTOR: MOST_LANES, Mode.THREAD: MOST_THREADS}
 
 
 @dataclass(frozen=True)
 class Split(Step):
-    """Make of the loop `x` an outer loop `xo` and an inner loop `xi` of `factor` iterations."""
+    """Split the loop `x` into an outer loop `xo` and an inner loop `xi` of `factor` iterations."""
 
     loop: str
     factor: int
-    only_renumbers = True
+    keyword = "split"
+    only_reindexes = True
 
     @property
     def loops(self) -> Sequence[str]:
         return [self.loop]
 
     def apply(self, schedule: Schedule) -> Schedule | Refusal:
-        axis, factor = schedule.loop(self.loop).axis, self.factor
+        axis = schedule.loop(self.loop).axis
+        factor = self.factor
         if factor < 1:
             return Refusal("{loop} cannot be split by {factor}", loop=self.loop, factor=factor)
-        outer, inner = (
-            Symbol(f"{self.loop}o", sizes.ceiling_divide(axis.extent, factor)),
-            Symbol(f"{self.loop}i", factor),
-        )
+        outer = Symbol(f"{self.loop}o", sizes.ceiling_divide(axis.extent, factor))
+        inner = Symbol(f"{self.loop}i", factor)
         new = [Axis(outer, axis.role), Axis(inner, axis.role)]
-        split = schedule.exchanged(self.loops, new, {axis.symbol: outer.size * factor + inner.size})
+        split = schedule.replace_loops(self.loops, new, {axis.symbol: outer.size * factor + inner.size})
         if isinstance(split, Refusal) or axis.extent % factor == 0:
             return split
-        return replace(split, limits=(*split.limits, Limit(outer.size, factor, inner.size, axis.extent)))
+        tail = TailLimit(outer.size, factor, inner.size, axis.extent)
+        return replace(split, limits=(*split.limits, tail))
 
 
 @dataclass(frozen=True)
 class Merge(Step):
-    """Make one loop `x_y` of the loop `x` and the loop `y` just inside it."""
+    """Merge the loop `x` and the loop `y` just inside it into one loop `x_y`: Halide's `fuse`."""
 
     outer: str
     inner: str
-    only_renumbers = True
+    keyword = "merge"
+    only_reindexes = True
 
     @property
     def loops(self) -> Sequence[str]:
@@ -68,7 +74,7 @@ class Merge(Step):
             outer.symbol: merged.size // inner.extent,
             inner.symbol: merged.size % inner.extent,
         }
-        return schedule.exchanged(self.loops, [Axis(merged, outer.role)], values)
+        return schedule.replace_loops(self.loops, [Axis(merged, outer.role)], values)
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,11 @@ class Reorder(Step):
     """Put these loops in this order, in the places that they now have between them."""
 
     order: tuple[str, ...]
-    only_renumbers = True
+    keyword = "reorder"
+    only_reindexes = True
+
+    def arguments(self) -> Sequence[str]:
+        return self.order
 
     @property
     def loops(self) -> Sequence[str]:
@@ -87,7 +97,8 @@ class Reorder(Step):
             return Refusal("a loop is named twice in {order}", order=list(self.order))
         moved = map(schedule.loop, self.order)
         loops = tuple(next(moved) if loop.axis.name in self.order else loop for loop in schedule.loops)
-        before, after = (filter(schedule.runs_in_order, each) for each in (schedule.loops, loops))
+        before = filter(schedule.runs_in_order, schedule.loops)
+        after = filter(schedule.runs_in_order, loops)
         for was, now in zip(before, after, strict=True):
             if was != now:
                 template = "{now.name} must stay inside {was.name}, since their iterations run in order"
@@ -97,6 +108,8 @@ class Reorder(Step):
 
 @dataclass(frozen=True)
 class _SetMode(Step):
+    """A step that gives a serial loop another mode."""
+
     loop: str
 
     @property
@@ -117,37 +130,46 @@ class _SetMode(Step):
             return Refusal("{name} cannot be {mode}, since its iterations run in order", **details)
         if longest and not (isinstance(loop.axis.extent, int) and loop.axis.extent <= longest):
             return Refusal("{name} has {loop.axis.extent} iterations, but {mode} takes up to {longest}", **details)
-        return replace(schedule, loops=tuple(replace(x, mode=self.mode) if x is loop else x for x in schedule.loops))
+        loops = list(schedule.loops)
+        loops[schedule.position[self.loop]] = replace(loop, mode=self.mode)
+        return replace(schedule, loops=tuple(loops))
 
 
 class Unroll(_SetMode):
+    """Unroll a loop completely."""
+
+    keyword = "unroll"
     mode = Mode.UNROLLED
 
 
 class Vectorize(_SetMode):
-    """A reduced loop gets one total for each lane."""
+    """Run the innermost loop as the lanes of a vector. A reduced loop gets an accumulator for each lane."""
 
+    keyword = "vectorize"
     mode = Mode.VECTOR
 
-    def misplacement(self, schedule: Schedule) -> Refusal | None:
-        is_innermost = schedule.loops[-1].axis.name == self.loop
-        return None if is_innermost else Refusal("the vector loop {name} must be innermost", name=self.loop)
+    def check_position(self, schedule: Schedule) -> Refusal | None:
+        if schedule.loops[-1].axis.name != self.loop:
+            return Refusal("the vector loop {name} must be innermost", name=self.loop)
+        return None
 
 
 class Parallelize(_SetMode):
-    """A reduced loop gets one total for each iteration."""
+    """Run an outermost loop on CPU threads. A reduced loop gets an accumulator for each iteration."""
 
+    keyword = "parallelize"
     mode = Mode.PARALLEL
 
-    def misplacement(self, schedule: Schedule) -> Refusal | None:
-        return _unless_outermost(schedule, self.loop)
+    def check_position(self, schedule: Schedule) -> Refusal | None:
+        return _check_outermost(schedule, self.loop)
 
 
 @dataclass(frozen=True)
 class Bind(_SetMode):
-    """To the blocks of a GPU, or to the threads of each. A reduced loop gets one total for each thread."""
+    """Bind a loop to a GPU's blocks or threads. A reduced loop gets an accumulator for each thread."""
 
     to: str
+    keyword = "bind"
 
     @property
     def mode(self) -> Mode:
@@ -160,40 +182,45 @@ class Bind(_SetMode):
             return Refusal("{name} is reduced, and blocks cannot combine their totals", name=self.loop)
         return super().apply(schedule)
 
-    def misplacement(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: Schedule) -> Refusal | None:
         if self.to == Mode.BLOCK:
-            return _unless_outermost(schedule, self.loop)
-        start, threads = schedule.position[schedule.threads[0].axis.name], schedule.threads
+            return _check_outermost(schedule, self.loop)
+        threads = schedule.threads
+        start = schedule.position[threads[0].axis.name]
         if schedule.loops[start : start + len(threads)] != threads:
             return Refusal("{name} is not next to the other loops that are bound to threads", name=self.loop)
-        if (count := iterations(threads)) > MOST_THREADS:
-            return Refusal(
-                "with {name} a block has {n} threads, over {most}", name=self.loop, n=count, most=MOST_THREADS
-            )
-        earlier = [x for x in schedule.loops[: schedule.position[self.loop]] if x.is_reduced]
-        if earlier and schedule.loop(self.loop).is_reduced:
-            return Refusal(
-                "{name} must be outside {other.name}, which is also reduced", name=self.loop, other=earlier[0].axis
-            )
+        count = iterations(threads)
+        if count > MOST_THREADS:
+            template = "with {name} a block has {n} threads, over {most}"
+            return Refusal(template, name=self.loop, n=count, most=MOST_THREADS)
+        around = schedule.loops[: schedule.position[self.loop]]
+        reduced_around = [loop for loop in around if loop.is_reduced]
+        if reduced_around and schedule.loop(self.loop).is_reduced:
+            template = "{name} must be outside {other.name}, which is also reduced"
+            return Refusal(template, name=self.loop, other=reduced_around[0].axis)
         return None
 
 
-def _unless_outermost(schedule: Schedule, name: str) -> Refusal | None:
+def _check_outermost(schedule: Schedule, name: str) -> Refusal | None:
+    """Refuse unless every loop around this one has its mode."""
     mode = schedule.loop(name).mode
-    for outer in (x for x in schedule.loops[: schedule.position[name]] if x.mode is not mode):
-        template = "the {mode} loop {name} is inside {outer.name}, which is not {mode}"
-        return Refusal(template, mode=mode, name=name, outer=outer.axis)
+    for outer in schedule.loops[: schedule.position[name]]:
+        if outer.mode is not mode:
+            template = "the {mode} loop {name} is inside {outer.name}, which is not {mode}"
+            return Refusal(template, mode=mode, name=name, outer=outer.axis)
     return None
 
 
 @dataclass(frozen=True)
 class _OnLoad(Step):
+    """A step that acts on one load, just before one loop."""
+
     load: str
     before: str
-    done = ""
+    participle = ""
 
-    def __str__(self) -> str:
-        return f"{type(self).__name__.lower()}({name_text(self.load)}, {self.before})"
+    def arguments(self) -> Sequence[str]:
+        return [name_text(self.load), self.before]
 
     @property
     def loops(self) -> Sequence[str]:
@@ -203,30 +230,33 @@ class _OnLoad(Step):
         if self.load not in schedule.loads:
             return Refusal("there is no load {load}, only {loads}", load=self.load, loads=list(schedule.loads))
         if any(isinstance(step, type(self)) and step.load == self.load for step in schedule.steps):
-            return Refusal("{load} is already {done}", load=self.load, done=self.done)
+            return Refusal("{load} is already {done}", load=self.load, done=self.participle)
         written = {write.buffer for write in schedule.nest.writes}
         for node in post_order([schedule.loads[self.load]]):
             if node.op == "total" or node.attributes.get("buffer") in written:
                 return Refusal("{load} depends on what the nest itself computes", load=self.load)
         return schedule
 
-    def misplacement(self, schedule: Schedule) -> Refusal | None:
-        return _among_parallel_loops(schedule, self.before)
+    def check_position(self, schedule: Schedule) -> Refusal | None:
+        return _check_room_before(schedule, self.before)
 
 
 class Stage(_OnLoad):
     """Before a loop, copy what it will load into a buffer, in the order in which it is used.
 
-    Outside the loops that are bound to threads, those copy it together, into shared memory.
+    This is the packing of BLIS, and the `cache_read` of TVM. On a GPU, outside the thread loops, the
+    threads of a block make the copy together, in shared memory.
     """
 
-    done = "staged"
+    keyword = "stage"
+    participle = "staged"
 
 
 class Prefetch(_OnLoad):
-    """While a loop runs, ask the memory for what its next run will load, a little in each round."""
+    """While a loop runs, prefetch what its next run will load, a little in each iteration."""
 
-    done = "prefetched"
+    keyword = "prefetch"
+    participle = "prefetched"
 
     def apply(self, schedule: Schedule) -> Schedule | Refusal:
         if self.load in schedule.loads and nodes_in(schedule.loads[self.load].attributes["index"]):
@@ -236,31 +266,35 @@ class Prefetch(_OnLoad):
 
 @dataclass(frozen=True)
 class Accumulate(Step):
-    """Sum a loop into fresh totals, and add those to the outer ones when it ends.
+    """Sum a loop into fresh accumulators, and add those to the outer ones when it ends.
 
-    This keeps a tile in registers, and a long sum accurate.
+    This keeps a register tile in registers, and a long sum accurate.
     """
 
     before: str
+    keyword = "accumulate"
 
     @property
     def loops(self) -> Sequence[str]:
         return [self.before]
 
     def apply(self, schedule: Schedule) -> Schedule | Refusal:
-        if not (schedule.nest.fold and schedule.nest.fold.identity):
+        if not is_reorderable(schedule.nest):
             return Refusal("{name} is not part of a fold that allows any order", name=self.before)
         return schedule
 
-    def misplacement(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: Schedule) -> Refusal | None:
         position = schedule.position[self.before]
-        if not all(any(x.is_reduced for x in part) for part in (schedule.loops[:position], schedule.loops[position:])):
+        is_reduced = [loop.is_reduced for loop in schedule.loops]
+        if not (any(is_reduced[:position]) and any(is_reduced[position:])):
             return Refusal("{name} does not lie between two reduced loops", name=self.before)
-        return _among_parallel_loops(schedule, self.before)
+        return _check_room_before(schedule, self.before)
 
 
-def _among_parallel_loops(schedule: Schedule, name: str) -> Refusal | None:
-    position, mode = schedule.position[name], schedule.loop(name).mode
+def _check_room_before(schedule: Schedule, name: str) -> Refusal | None:
+    """Refuse if code before this loop would break up loops that run as one parallel grid."""
+    position = schedule.position[name]
+    mode = schedule.loop(name).mode
     if mode is Mode.BLOCK:
         return Refusal("nothing can come before the block loop {name}", name=name)
     if position and mode in (Mode.PARALLEL, Mode.THREAD) and schedule.loops[position - 1].mode is mode:

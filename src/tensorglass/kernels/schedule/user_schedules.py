@@ -1,8 +1,7 @@
-"""A user's own steps for a kernel, and putting them in the place of ours."""
+"""`tg.Schedule`: a user's own steps for a kernel, which take the place of the autoscheduler's."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,19 @@ from typing import Any
 from tensorglass.ir.errors import Error, Refusal, counted
 from tensorglass.ir.locations import Location
 from tensorglass.ir.loops import Mode
-from tensorglass.ir.sizes import estimate
 from tensorglass.kernels.schedule import schedules
 from tensorglass.kernels.schedule.parser import make_step, read_sections
-from tensorglass.kernels.schedule.schedules import PLAIN_NEST, PLAIN_ROWS, KernelSchedule, Step, schedule_text
+from tensorglass.kernels.schedule.schedules import (
+    PLAIN_NEST,
+    PLAIN_ROWS,
+    KernelSchedule,
+    Step,
+    iterations,
+    schedule_text,
+)
 from tensorglass.kernels.schedule.steps import Bind, Merge, Parallelize, Reorder, Split, Unroll
 
-_MOST_COPIES = 512
+_MOST_UNROLLED_COPIES = 512
 _LARGEST_FACTOR = 1 << 20
 _MOST_NESTS = 1 << 16
 _ROW = "row"
@@ -26,7 +31,7 @@ _ROW = "row"
 class Schedule:
     """Steps that lead from the axes of a kernel to its loops. Each method returns a longer schedule.
 
-    A nest that is given steps starts from one serial loop for each axis. The others keep our schedule.
+    A nest that is given steps starts from one serial loop for each axis. The others keep the automatic schedule.
     """
 
     def __init__(self, text: str = "") -> None:
@@ -36,23 +41,26 @@ class Schedule:
         self._rows: tuple[Step, ...] | None = None
         sections = read_sections(text)
         starts_with_rows = bool(sections[0]) and all(map(_is_for_rows, sections[0]))
+        first_nest_section = 1 if starts_with_rows else 0
         for number, section in enumerate(sections):
-            self._current = max(0, number - starts_with_rows)
+            self._current = max(0, number - first_nest_section)
             for item in section:
                 self._add(item)
         self._current = 0
 
     def _add(self, item: Step | str) -> None:
-        """A phrase adds no step, but still takes the place of our schedule."""
+        """Record a step. A phrase such as "as it is" adds none, but still turns the autoscheduler off."""
         steps = (item,) if isinstance(item, Step) else ()
         if _is_for_rows(item):
             self._rows = (self._rows or ()) + steps
         else:
-            self._nests = {**self._nests, self._current: self._nests.get(self._current, ()) + steps}
+            earlier = self._nests.get(self._current, ())
+            self._nests = {**self._nests, self._current: earlier + steps}  # other schedules share the old dict
 
     def _then(self, item: Step | str, current: int | None = None) -> Schedule:
         longer = Schedule()
-        longer._nests, longer._rows = self._nests, self._rows
+        longer._nests = self._nests
+        longer._rows = self._rows
         longer._current = self._current if current is None else current
         longer._add(item)
         return longer
@@ -64,11 +72,11 @@ class Schedule:
         return self._then(PLAIN_NEST, number)
 
     def split(self, loop: str, factor: int) -> Schedule:
-        """Make of the loop `x` an outer loop `xo`, and an inner loop `xi` of `factor` iterations."""
+        """Split the loop `x` into an outer loop `xo` and an inner loop `xi` of `factor` iterations."""
         return self._then(make_step("split", loop, factor))
 
     def merge(self, outer: str, inner: str) -> Schedule:
-        """Make one loop `x_y` of the loop `x` and the loop `y` just inside it."""
+        """Merge the loop `x` and the loop `y` just inside it into one loop `x_y`."""
         return self._then(make_step("merge", outer, inner))
 
     def reorder(self, *loops: str) -> Schedule:
@@ -76,12 +84,15 @@ class Schedule:
         return self._then(make_step("reorder", *loops))
 
     def vectorize(self, loop: str) -> Schedule:
+        """Run the innermost loop as the lanes of a vector."""
         return self._then(make_step("vectorize", loop))
 
     def unroll(self, loop: str) -> Schedule:
+        """Unroll a loop completely."""
         return self._then(make_step("unroll", loop))
 
     def parallelize(self, loop: str) -> Schedule:
+        """On the CPU, share the iterations of an outermost loop among threads."""
         return self._then(make_step("parallelize", loop))
 
     def bind(self, loop: str, to: str) -> Schedule:
@@ -90,18 +101,19 @@ class Schedule:
 
     def stage(self, load: str, before: str) -> Schedule:
         """Before a loop, copy what it will load of one input into a buffer, in the order of use."""
-        return self._then(make_step("stage", load.removeprefix("%") if isinstance(load, str) else load, before))
+        return self._then(make_step("stage", _without_sigil(load), before))
 
     def prefetch(self, load: str, before: str) -> Schedule:
-        """While a loop runs, ask the memory for what its next run will load of one input."""
-        return self._then(make_step("prefetch", load.removeprefix("%") if isinstance(load, str) else load, before))
+        """While a loop runs, prefetch what its next run will load of one input."""
+        return self._then(make_step("prefetch", _without_sigil(load), before))
 
     def accumulate(self, before: str) -> Schedule:
-        """Sum a loop into fresh totals, and add those to the outer ones when it ends."""
+        """Sum a loop into fresh accumulators, and add those to the outer ones when it ends."""
         return self._then(make_step("accumulate", before))
 
     def __str__(self) -> str:
-        return schedule_text(self._rows, [self._nests.get(x) for x in range(max(self._nests, default=-1) + 1)])
+        count = max(self._nests, default=-1) + 1
+        return schedule_text(self._rows, [self._nests.get(number) for number in range(count)])
 
     def __repr__(self) -> str:
         return f"Schedule({str(self)!r})"
@@ -113,9 +125,11 @@ class Schedule:
         return hash(str(self))
 
     def in_place_of(self, ours: KernelSchedule, location: Location | None, spreads: type[Step]) -> KernelSchedule:
-        """Internal. `spreads` is the step by which this back end shares work out."""
-        take = partial(_take, location=location, spreads=spreads)
-        name, row, nests = ours.algorithm.name, ours.algorithm.row, list(ours.nests)
+        """Override an automatic schedule (internal). `spreads` is the back end's step for parallel loops."""
+        take = partial(_take_steps, location=location, spreads=spreads)
+        name = ours.algorithm.name
+        row = ours.algorithm.row
+        nests = list(ours.nests)
         for number, steps in self._nests.items():
             if number >= len(nests):
                 raise Error(f"@{name} has no nest {number}, since it has only {counted(len(nests), 'nest')}", location)
@@ -131,11 +145,18 @@ class Schedule:
         return replace(ours, nests=tuple(nests), rows=rows, is_given=True)
 
 
+def _without_sigil(load: Any) -> Any:
+    """Drop the `%` from the name of a load. What is not a string is left for `make_step` to reject."""
+    return load.removeprefix("%") if isinstance(load, str) else load
+
+
 def _is_for_rows(item: Step | str) -> bool:
-    return all(name.startswith(_ROW) for name in item.loops) if isinstance(item, Step) else item == PLAIN_ROWS
+    if isinstance(item, Step):
+        return all(name.startswith(_ROW) for name in item.loops)
+    return item == PLAIN_ROWS
 
 
-def _take(
+def _take_steps(
     steps: tuple[Step, ...],
     schedule: schedules.Schedule,
     what: str,
@@ -144,36 +165,44 @@ def _take(
     spreads: type[Step],
 ) -> schedules.Schedule:
     for step in steps:
-        outcome = _beyond_limits(step, schedule, is_in_rows, spreads)
-        taken = schedule.then(step) if outcome is None else outcome
+        refusal = _check_user_step(step, schedule, is_in_rows, spreads)
+        taken = schedule.then(step) if refusal is None else refusal
         if isinstance(taken, Refusal):
-            loops = ", ".join(f"{x.axis.name} ({x.axis.extent}, {x.axis.role})" for x in schedule.loops)
+            axes = [loop.axis for loop in schedule.loops]
+            loops = ", ".join(f"{axis.name} ({axis.extent}, {axis.role})" for axis in axes)
             raise Error(f"{what} cannot take {step}: {taken}", location, [f"its loops are {loops or 'none'}"])
         schedule = taken
     return schedule
 
 
-def _beyond_limits(step: Step, schedule: schedules.Schedule, is_in_rows: bool, spreads: type[Step]) -> Refusal | None:
-    """What our own schedules never try."""
+def _check_user_step(step: Step, schedule: schedules.Schedule, is_in_rows: bool, spreads: type[Step]) -> Refusal | None:
+    """Refuse what the steps do not check themselves, since no autoscheduler tries it."""
     if isinstance(step, Parallelize | Bind) and not isinstance(step, spreads):
-        return Refusal("this back end shares {name} out with {other}", name=step.loop, other=spreads.__name__.lower())
+        return Refusal("this back end shares {name} out with {other}", name=step.loop, other=spreads.keyword)
     is_outermost = isinstance(step, Parallelize) or (isinstance(step, Bind) and step.to == Mode.BLOCK)
-    if not schedule.nest.writes and not (is_outermost or isinstance(step, Split | Merge | Reorder)):
+    is_over_rows = not schedule.nest.writes
+    if is_over_rows and not (is_outermost or isinstance(step, Split | Merge | Reorder)):
         return Refusal("the loop {name} has whole nests inside it", name=step.loops[0])
     if is_in_rows and is_outermost:
         template = "{name} is inside the loop over rows, which is the one to {verb}"
-        return Refusal(template, name=step.loops[0], verb=spreads.__name__.lower())
+        return Refusal(template, name=step.loops[0], verb=spreads.keyword)
     if isinstance(step, Split) and step.factor > _LARGEST_FACTOR:
         return Refusal("{name} cannot be split by more than {most}", name=step.loop, most=_LARGEST_FACTOR)
-    if isinstance(step, Unroll) and (longer := schedule.then(step)):
-        assert isinstance(longer, schedules.Schedule)
-        if math.prod(estimate(x.axis.extent) for x in longer.loops if x.mode is Mode.UNROLLED) > _MOST_COPIES:
-            return Refusal("with {name} unrolled there would be over {most} copies", name=step.loop, most=_MOST_COPIES)
+    if isinstance(step, Unroll):
+        unrolled = schedule.then(step)
+        if not isinstance(unrolled, Refusal):
+            copies = iterations([loop for loop in unrolled.loops if loop.mode is Mode.UNROLLED])
+            if copies > _MOST_UNROLLED_COPIES:
+                template = "with {name} unrolled there would be over {most} copies"
+                return Refusal(template, name=step.loop, most=_MOST_UNROLLED_COPIES)
     return None
 
 
 def as_schedules(given: Any) -> dict[str, Schedule]:
-    is_valid = isinstance(given, Mapping) and all(isinstance(x, Schedule | str) for x in given.values())
-    if not (is_valid and all(isinstance(name, str) for name in given)):
+    """Check the `schedules` option of `compile`, and parse the schedules that are given as text."""
+    is_valid = isinstance(given, Mapping) and all(
+        isinstance(name, str) and isinstance(value, Schedule | str) for name, value in given.items()
+    )
+    if not is_valid:
         raise Error("schedules must give, for the name of each kernel, a Schedule or its text")
-    return {name: Schedule(x) if isinstance(x, str) else x for name, x in given.items()}
+    return {name: Schedule(value) if isinstance(value, str) else value for name, value in given.items()}

@@ -1,7 +1,7 @@
-"""Making a hand-written kernel safe to run natively.
+"""Inserting bounds checks, which make a hand-written kernel safe to run natively.
 
 Its outputs and local buffers start as zeros, and each access that cannot be proved in bounds is
-tested when it happens. One that fails touches nothing, and leaves its number in `FAULT`.
+checked when it happens. One that fails touches nothing, and leaves its number in `FAULT`.
 """
 
 from collections.abc import Iterator
@@ -29,40 +29,54 @@ from tensorglass.ir.loops import (
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
-from tensorglass.kernels.verify.modes import settle_modes
+from tensorglass.kernels.verify.modes import serialise_unsafe_loops
 from tensorglass.kernels.verify.proofs import Facts
 from tensorglass.primitives.scalar import Scalar, constant
 
 FAULT = Buffer("fault", TensorType(dtypes.s64))
+"""Where a failed bounds check leaves its number."""
 
 
 @dataclass(frozen=True)
-class Guarded:
+class CheckedKernel:
+    """A kernel with its bounds checks."""
+
     kernel: Kernel
     faults: list[Error]
-    """What each number that it may leave in `FAULT` means, from `first_fault` on."""
+    """The error for each number that it may leave in `FAULT`, from `first_fault` on."""
     notes: list[str]
+    """A line for the user about each check, and about each loop that was made serial."""
 
 
-def guard(kernel: Kernel, first_fault: int = 1) -> Guarded:
-    body, notes = settle_modes(kernel)
-    guard = _Guard(kernel, first_fault)
-    cleared = (statement for buffer in kernel.outputs if buffer not in kernel.inputs for statement in _clear(buffer))
-    guarded = replace(kernel, body=(*cleared, *guard.block(body, Facts())))
-    return Guarded(guarded, guard.faults, notes + guard.notes)
+def guard(kernel: Kernel, first_fault: int = 1) -> CheckedKernel:
+    """Make a kernel free of races, of reads of uninitialised memory and of accesses out of bounds."""
+    body, notes = serialise_unsafe_loops(kernel)
+    zeroing: Block = ()
+    for buffer in kernel.outputs:
+        if buffer not in kernel.inputs:
+            zeroing += _zero_fill(buffer)
+    checker = _BoundsChecker(kernel, first_fault)
+    checked = replace(kernel, body=zeroing + checker.block(body, Facts()))
+    return CheckedKernel(checked, checker.faults, notes + checker.notes)
 
 
-def _clear(buffer: Buffer) -> Block:
-    position, zero = Symbol("zeroed", buffer.type.size), constant(0, buffer.type.dtype).node
-    return (For(position, buffer.type.size, Mode.SERIAL, (zero, Store(buffer, position.size, zero))),)
+def _zero_fill(buffer: Buffer) -> Block:
+    position = Symbol("zeroed", buffer.type.size)
+    zero = constant(0, buffer.type.dtype).node
+    store = Store(buffer, position.size, zero)
+    return (For(position, buffer.type.size, Mode.SERIAL, (zero, store)),)
 
 
-class _Guard:
+class _BoundsChecker:
+    """Rebuilds a kernel's body. An unproved load gets a mask, and an unproved store gets an `if`."""
+
     def __init__(self, kernel: Kernel, first_fault: int) -> None:
-        self.kernel, self.first_fault = kernel, first_fault
+        self.kernel = kernel
+        self.first_fault = first_fault
         self.faults: list[Error] = []
         self.notes: list[str] = []
-        self.new = Substitution({})
+        self.substitution = Substitution({})
+        """From old nodes to new. Proofs are about the old ones, which the facts refer to."""
 
     def block(self, block: Block, facts: Facts) -> Block:
         return tuple(new for statement in block for new in self._statement(statement, facts))
@@ -72,42 +86,54 @@ class _Guard:
             case Node():
                 yield from self._node(statement, facts)
             case Store(buffer, index, value):
-                store = Store(buffer, self.new.index(index), self.new.node(value))
+                store = Store(buffer, self.substitution.index(index), self.substitution.node(value))
                 if facts.within(index, buffer.type.size):
                     yield store
                 else:
-                    test, may = self._test("stores to", buffer, store.index, None, statement.location)
-                    yield from (*test, If(may, (store,)))
+                    check, may_access = self._check("stores to", buffer, store.index, None, statement.location)
+                    yield from (*check, If(may_access, (store,)))
             case Prefetch():
                 yield statement
             case Local(buffer):
-                yield from (statement, *_clear(buffer))
+                yield from (statement, *_zero_fill(buffer))
             case For(_, extent, _, body):
-                yield replace(statement, extent=self.new.index(extent), body=self.block(body, facts.inside(statement)))
+                extent = self.substitution.index(extent)
+                yield replace(statement, extent=extent, body=self.block(body, facts.inside(statement)))
             case If(condition, body):
-                yield If(self.new.node(condition), self.block(body, facts.inside(statement)))
+                condition = self.substitution.node(condition)
+                yield If(condition, self.block(body, facts.inside(statement)))
 
     def _node(self, node: Node, facts: Facts) -> Iterator[Statement]:
-        new = self.new.rewritten(node)
+        new = self.substitution.rewritten(node)
         if node.op == "load":
-            buffer, index = node.attributes["buffer"], new.attributes["index"]
+            buffer = node.attributes["buffer"]
+            index = new.attributes["index"]
             if not facts.given(mask_of(node)).within(node.attributes["index"], buffer.type.size):
-                test, may = self._test("loads from", buffer, index, mask_of(new), node.location)
-                yield from test
-                new = load(buffer, index, may)
-        self.new.define(node, new)
+                check, may_access = self._check("loads from", buffer, index, mask_of(new), node.location)
+                yield from check
+                new = load(buffer, index, may_access)
+        self.substitution.define(node, new)
         yield new
 
-    def _test(
+    def _check(
         self, verb: str, buffer: Buffer, index: Size, mask: Node | None, location: Location | None
     ) -> tuple[Block, Node]:
         """Statements that record a fault, and the condition under which the access may go ahead."""
-        position, size = (Scalar(index_value(x, dtypes.s64)) for x in (index, buffer.type.size))
-        inside = (position >= 0) & (position < size)
-        may, fails = (inside & Scalar(mask), ~inside & Scalar(mask)) if mask else (inside, ~inside)
+        position = Scalar(index_value(index, dtypes.s64))
+        size = Scalar(index_value(buffer.type.size, dtypes.s64))
+        may_access = (position >= 0) & (position < size)
+        fails = ~may_access
+        already_computed = set(position.node.operands)
+        if mask:
+            may_access = may_access & Scalar(mask)
+            fails = fails & Scalar(mask)
+            already_computed.add(mask)
+
         number = constant(self.first_fault + len(self.faults), dtypes.s64).node
         location = location or self.kernel.location
         self.faults.append(Error(f"@{self.kernel.name} {verb} %{buffer.name} out of bounds", location))
         self.notes.append(f"where it {verb} %{buffer.name}, at {location}, the bounds are tested")
-        nodes = post_order([may.node, fails.node, number], {*filter(None, [mask]), *position.node.operands})
-        return (*nodes, If(fails.node, (Store(FAULT, 0, number),))), may.node
+
+        nodes = post_order([may_access.node, fails.node, number], already_computed)
+        record_fault = If(fails.node, (Store(FAULT, 0, number),))
+        return (*nodes, record_fault), may_access.node

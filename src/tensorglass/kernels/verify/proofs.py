@@ -1,4 +1,8 @@
-"""Proving inequalities between indices, from what the loops and conditions around them say."""
+"""Proving inequalities between indices, from the bounds of the loops and the conditions around them.
+
+To prove `goal >= 0`, multiples of known facts `fact >= 0` are subtracted from it, each so that a
+variable cancels, as in Fourier-Motzkin elimination. The search is bounded, so it is sound but not complete.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from itertools import islice
 
 from tensorglass.ir import sizes
 from tensorglass.ir.dtypes import Kind, pred
-from tensorglass.ir.loops import Block, Buffer, Clamped, For, If, Store, mask_of
+from tensorglass.ir.loops import Clamped, For, If
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Apply, Atom, Size, at_most
 
@@ -17,91 +21,102 @@ _MOST_ATTEMPTS = 400
 
 @dataclass(frozen=True)
 class Facts:
-    """Sizes that are known not to be negative, from the outermost place inwards."""
+    """What is known at a place in a kernel: sizes that are not negative, the outermost first."""
 
     known: tuple[Size, ...] = ()
 
     def inside(self, statement: For | If) -> Facts:
+        """Add what holds in the body of a loop or of an `if`."""
         if isinstance(statement, If):
             return self.given(statement.condition)
         atom = sizes.as_atom(statement.extent)
-        ends = atom.arguments if isinstance(atom, Apply) and atom.function == "min" else [statement.extent]
+        ends: Sequence[Size] = [statement.extent]
+        if isinstance(atom, Apply) and atom.function == "min":
+            ends = atom.arguments
         return Facts((*self.known, *(end - 1 - statement.variable.size for end in ends)))
 
     def given(self, condition: Node | None) -> Facts:
-        implied = {condition}
-        for node in reversed(list(post_order([condition] if condition else []))):
-            implied.update(node.operands if node in implied and node.op == "and" and node.dtype is pred else ())
-        comparisons = sorted((fact for node in implied if node for fact in _compared(node)), key=str)
-        return Facts((*self.known, *comparisons))
+        """Add the comparisons of indices that a condition is a conjunction of."""
+        if condition is None:
+            return self
+        conjuncts = {condition}
+        for node in reversed(list(post_order([condition]))):
+            if node in conjuncts and node.op == "and" and node.dtype is pred:
+                conjuncts.update(node.operands)
+        implied = [fact for node in conjuncts for fact in _facts_of_comparison(node)]
+        return Facts((*self.known, *sorted(implied, key=str)))
 
     def prove(self, low: Size, high: Size) -> bool:
         """Whether `low <= high` follows."""
-        if not all(_is_sound(atom) for atom in _atoms_in(high - low)):
+        goal = high - low
+        if not all(map(_has_sound_bounds, _atoms_in(goal))):
             return False
-        as_given = [high - low, *reversed(self.known)]
-        return _follows(*as_given) or _follows(*map(_without_remainders, as_given))
+        facts = self.known[::-1]
+        if _follows(goal, facts):
+            return True
+        return _follows(_without_remainders(goal), [_without_remainders(fact) for fact in facts])
 
     def within(self, index: Size, extent: Size) -> bool:
+        """Whether `0 <= index < extent` follows."""
         return self.prove(0, index) and self.prove(index + 1, extent)
 
 
-@dataclass(frozen=True)
-class Access:
-    buffer: Buffer
-    index: Size
-    facts: Facts
-
-
-def accesses_in(block: Block, facts: Facts) -> Iterator[Access]:
-    for statement in block:
-        match statement:
-            case Store(buffer, index):
-                yield Access(buffer, index, facts)
-            case Node("load", _, attributes):
-                yield Access(attributes["buffer"], attributes["index"], facts.given(mask_of(statement)))
-            case For() | If():
-                yield from accesses_in(statement.body, facts.inside(statement))
-
-
-def _compared(node: Node) -> list[Size]:
-    sides = [_as_index(operand) for operand in node.operands] if node.op == "compare" else [None, None]
-    if sides[0] is None or sides[1] is None:
+def _facts_of_comparison(node: Node) -> list[Size]:
+    if node.op != "compare":
         return []
-    excess = sides[0] - sides[1]
-    by_direction = {"GE": [excess], "GT": [excess - 1], "LE": [-excess], "LT": [-excess - 1], "EQ": [excess, -excess]}
+    left, right = map(_as_index, node.operands)
+    if left is None or right is None:
+        return []
+    excess = left - right
+    by_direction = {
+        "GE": [excess],
+        "GT": [excess - 1],
+        "LE": [-excess],
+        "LT": [-excess - 1],
+        "EQ": [excess, -excess],
+    }
     return by_direction.get(node.attributes["direction"], [])
 
 
 def _as_index(node: Node) -> Size | None:
+    """The value of an integer node as a size, if it has one and cannot have wrapped around."""
     if node.op == "constant" and node.dtype.kind in Kind.INTEGER:
         return int(node.attributes["value"])
     if node.op != "index":
         return None
     index: Size = node.attributes["index"]
-    return index if node.dtype.bits == 64 or max(map(abs, sizes.interval(index))) < 2**31 else None
+    fits = node.dtype.bits == 64 or max(map(abs, sizes.interval(index))) < 2**31
+    return index if fits else None
 
 
 def _atoms_in(size: Size) -> Iterator[Atom]:
     for atom in sizes.atoms(size):
         yield atom
-        for argument in atom.arguments if isinstance(atom, Apply) else ():
-            yield from _atoms_in(argument)
+        if isinstance(atom, Apply):
+            for argument in atom.arguments:
+                yield from _atoms_in(argument)
 
 
-def _is_sound(atom: Atom) -> bool:
-    """The usual bound on a remainder or a clamped value is false when there is nothing below the limit."""
+def _has_sound_bounds(atom: Atom) -> bool:
+    """Whether an atom's usual bounds hold. Those of a remainder or a clamp do not if its range may be empty."""
     if isinstance(atom, Clamped):
         return at_most(0, atom.highest)
-    return not (isinstance(atom, Apply) and atom.function == "%") or at_most(1, atom.arguments[1])
+    if isinstance(atom, Apply) and atom.function == "%":
+        return at_most(1, atom.arguments[1])
+    return True
 
 
 def _coefficient(size: Size, atom: Atom) -> Size:
-    linear = ((monomial, c) for monomial, c in sizes.terms(size).items() if monomial.count(atom) == 1)
-    return sizes.total(c * sizes.product(x.size for x in monomial if x != atom) for monomial, c in linear)
+    """What multiplies an atom, in the terms that are linear in it."""
+    return sizes.total(
+        constant * sizes.product(other.size for other in monomial if other != atom)
+        for monomial, constant in sizes.terms(size).items()
+        if monomial.count(atom) == 1
+    )
 
 
 def _without_remainders(size: Size) -> Size:
+    """Rewrite each `a % k` as `a - k*(a // k)`."""
     for atom in set(sizes.atoms(size)):
         match atom:
             case Apply("%", (dividend, int(divisor))):
@@ -109,7 +124,8 @@ def _without_remainders(size: Size) -> Size:
     return size
 
 
-def _of_divisions(among: Sequence[Size]) -> list[Size]:
+def _facts_of_divisions(among: Sequence[Size]) -> list[Size]:
+    """The fact `a - k*(a // k) >= 0`, for each division in some sizes."""
     facts: list[Size] = []
     for atom in dict.fromkeys(atom for size in among for atom in _atoms_in(size)):
         match atom:
@@ -118,18 +134,29 @@ def _of_divisions(among: Sequence[Size]) -> list[Size]:
     return facts
 
 
-def _follows(goal: Size, *facts: Size) -> bool:
-    return any(islice(_attempts(goal, [*facts, *_of_divisions([goal, *facts])]), _MOST_ATTEMPTS))
+def _follows(goal: Size, facts: Sequence[Size]) -> bool:
+    all_facts = [*facts, *_facts_of_divisions([goal, *facts])]
+    return any(islice(_attempts(goal, all_facts), _MOST_ATTEMPTS))
 
 
 def _attempts(goal: Size, facts: Sequence[Size]) -> Iterator[bool]:
-    """Take from the goal a positive multiple of a fact, such that a variable cancels, and go on with the rest."""
+    """Search depth first for a proof of `goal >= 0`, and yield whether each attempt is one."""
     yield at_most(0, goal)
     for position, fact in enumerate(facts):
-        for atom in dict.fromkeys(sizes.atoms(fact)):
-            step, wanted = _coefficient(fact, atom), _coefficient(goal, atom)
-            if isinstance(step, int) and step and wanted != 0 and wanted % abs(step) == 0:
-                multiple = (wanted if step > 0 else -wanted) // abs(step)
-                if at_most(0, multiple):
-                    yield from _attempts(goal - multiple * fact, facts[position + 1 :])
-                    break
+        multiple = _cancelling_multiple(goal, fact)
+        if multiple is not None:
+            yield from _attempts(goal - multiple * fact, facts[position + 1 :])
+
+
+def _cancelling_multiple(goal: Size, fact: Size) -> Size | None:
+    """A `multiple >= 0` such that some atom of the fact cancels in `goal - multiple * fact`."""
+    for atom in dict.fromkeys(sizes.atoms(fact)):
+        in_fact = _coefficient(fact, atom)
+        in_goal = _coefficient(goal, atom)
+        if not isinstance(in_fact, int) or in_fact == 0 or in_goal == 0 or in_goal % abs(in_fact) != 0:
+            continue
+        sign = 1 if in_fact > 0 else -1
+        multiple = sign * in_goal // abs(in_fact)
+        if at_most(0, multiple):
+            return multiple
+    return None

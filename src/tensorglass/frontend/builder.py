@@ -9,7 +9,7 @@ from typing import Any
 from tensorglass.formats.tg import syntax
 from tensorglass.formats.tg.parser import parse_type
 from tensorglass.frontend.operands import caller, is_number, mistake, to_array, to_dtype
-from tensorglass.frontend.values import Constructor, Global, Scope, Value
+from tensorglass.frontend.values import Constructor, Global, OpenBlock, OpenChoice, Value
 from tensorglass.ir.attributes import Reference
 from tensorglass.ir.errors import Error
 from tensorglass.ir.limits import MOST_NESTING
@@ -29,7 +29,7 @@ class Builder:
     """
 
     def __init__(self) -> None:
-        self._scope = self._main = Scope(_MAIN, "function @main", None, caller())
+        self._scope = self._main = OpenBlock(_MAIN, "function @main", None, caller())
         self._lifter = Lifter(Names())
         self._functions: dict[str, Function] = {}
         self._types: dict[str, TypeDefinition] = {}
@@ -43,12 +43,15 @@ class Builder:
         return self._parameter(_name(name), _type(type))
 
     def constant(self, value: Any, dtype: Any = None) -> Value:
-        """A number without a dtype is a literal, which takes the dtype of what it meets."""
+        """A constant. A number without a dtype is a literal, which takes the dtype of what it meets."""
         return Value(self, self._scope, self._node_of(value if dtype is None else to_array(value, dtype)))
 
     def let(self, name: str, value: Any, type: Any = None) -> Value:
         """Give a value a name, and perhaps a type that it must have."""
-        node, nodes, wanted = self._node_of(value), self._scope.nodes, _type(type)
+        node = self._node_of(value)
+        nodes = self._scope.nodes
+        wanted = _type(type)
+        # The latest node is renamed in place. Any other may have users already, so it is copied.
         is_new = nodes and nodes[-1] is node and not node.name and node is not self._scope.result
         if not is_new or (node.type is not UNKNOWN and wanted not in (UNKNOWN, node.type)):
             node = self._add(Node("copy", (node,)))
@@ -58,7 +61,7 @@ class Builder:
         return Value(self, self._scope, nodes[-1])
 
     def tuple(self, *elements: Any) -> Value:
-        """Index it to take it apart. A Python tuple is also accepted wherever a value is."""
+        """A tuple, which an index takes apart. A Python tuple is also accepted wherever a value is."""
         return self._make("tuple", elements, {})
 
     def ret(self, *values: Any) -> None:
@@ -76,7 +79,7 @@ class Builder:
 
     @contextmanager
     def function(self, name: str | Global | None = None, returns: Any = None) -> Iterator[Any]:
-        """With a name, a global function, which can call itself. Without, a closure over the values around it."""
+        """Open a function: with a name a global one, which can call itself, and without a closure."""
         if name is None:
             closure = Value(self, self._scope)
             with self._inner("function", _type(returns)) as bodies:
@@ -87,7 +90,7 @@ class Builder:
         if function.name in self._functions or function.name in self._lifter.functions:
             raise mistake(f"{function} is defined twice")
         self._lifter.names.take([function.name])
-        with self._enter(Scope(function.name, f"function {function}", None, caller(), _type(returns))) as bodies:
+        with self._enter(OpenBlock(function.name, f"function {function}", None, caller(), _type(returns))) as bodies:
             yield function
         self._functions[function.name] = bodies[0].function(function.name)
 
@@ -95,17 +98,24 @@ class Builder:
 
     @contextmanager
     def if_(self, condition: Any) -> Iterator[Value]:
-        """An `else_` block must follow. The value is that of the branch taken, and the result if nothing follows."""
-        choice, subject = Value(self, self._scope), self._node_of(condition)
+        """Open the branch for when a condition holds. An `else_` block must follow.
+
+        The value is that of the branch taken, and is the result if nothing follows.
+        """
+        choice = Value(self, self._scope)
+        subject = self._node_of(condition)
         with self._inner("branch") as bodies:
             yield choice
-        self._scope.unfinished = choice, subject, {"then": bodies[0]}
+        self._scope.unfinished = OpenChoice(choice, subject, {"then": bodies[0]})
 
     @contextmanager
     def else_(self) -> Iterator[Value]:
-        if not (unfinished := self._scope.unfinished) or "then" not in unfinished[2]:
+        """The branch for when the condition of the `if_` block just before is false."""
+        unfinished = self._scope.unfinished
+        if not unfinished or not unfinished.is_if:
             raise mistake("else_ must come straight after an if_ block")
-        (choice, condition, branches), self._scope.unfinished = unfinished, None
+        choice, condition, branches = unfinished
+        self._scope.unfinished = None
         with self._inner("branch") as bodies:
             yield choice
         choice._node = self._add(self._lifter.choice(self._scope.owner, condition, branches["then"], bodies[0]))
@@ -124,10 +134,16 @@ class Builder:
 
     @contextmanager
     def match(self, subject: Any) -> Iterator[Value]:
-        """It holds only `case` blocks. The value is that of the case taken, and the result if nothing follows."""
-        scope, value, node, cases = self._scope, Value(self, self._scope), self._node_of(subject), dict[str, Body]()
+        """Open a match on a value of a data type, which holds only `case` blocks.
+
+        The value is that of the case taken, and is the result if nothing follows.
+        """
+        scope = self._scope
+        value = Value(self, scope)
+        node = self._node_of(subject)
+        cases: dict[str, Body] = {}
         scope.need_finished()
-        scope.unfinished = value, node, cases
+        scope.unfinished = OpenChoice(value, node, cases)
         try:
             yield value
         finally:
@@ -138,17 +154,18 @@ class Builder:
 
     @contextmanager
     def case(self, constructor: Constructor | None = None) -> Iterator[Sequence[Value]]:
-        """Gives the fields. Without a constructor, it is the case for all that remain."""
-        if not (unfinished := self._scope.unfinished) or "then" in unfinished[2]:
+        """Open the case for a constructor, and give its fields. Without one, it is the case for all that remain."""
+        unfinished = self._scope.unfinished
+        if not unfinished or unfinished.is_if:
             raise mistake("a case must be inside a match block")
         if not isinstance(constructor, Constructor | None):
             raise mistake(f"a case takes a constructor, not {constructor!r}")
         name, arity = (constructor.name, constructor.arity) if constructor else (ANY_CONSTRUCTOR, 0)
-        if name in unfinished[2] or ANY_CONSTRUCTOR in unfinished[2]:
+        if name in unfinished.branches or ANY_CONSTRUCTOR in unfinished.branches:
             raise mistake(f"the case {name} can never be reached")
-        with self._enter(Scope(self._scope.owner, "case", self._scope, caller())) as bodies:
+        with self._enter(OpenBlock(self._scope.owner, "case", self._scope, caller())) as bodies:
             yield [self._parameter("", UNKNOWN) for _ in range(arity)]
-        unfinished[2][name] = bodies[0]
+        unfinished.branches[name] = bodies[0]
 
     # The result
 
@@ -167,11 +184,13 @@ class Builder:
         return Module(_MAIN, functions | self._lifter.functions, str(name), types=dict(self._types))
 
     @contextmanager
-    def _enter(self, scope: Scope) -> Iterator[list[Body]]:
-        """The list gets the body of the scope when it ends."""
+    def _enter(self, scope: OpenBlock) -> Iterator[list[Body]]:
+        """Build inside a block. The list that this yields gets the block's body when it ends."""
         if scope.depth > MOST_NESTING:
             raise mistake(TOO_DEEP)
-        outer, self._scope, bodies = self._scope, scope, list[Body]()
+        outer = self._scope
+        self._scope = scope
+        bodies: list[Body] = []
         try:
             yield bodies
             bodies.append(scope.body())
@@ -180,7 +199,7 @@ class Builder:
 
     def _inner(self, what: str, returns: Type = UNKNOWN) -> Any:
         self._scope.need_finished()
-        return self._enter(Scope(self._scope.owner, what, self._scope, caller(), returns))
+        return self._enter(OpenBlock(self._scope.owner, what, self._scope, caller(), returns))
 
     def _parameter(self, name: str, type: Type) -> Value:
         parameters = self._scope.parameters
@@ -209,7 +228,9 @@ class Builder:
             return self._add(Node("closure", (), {"function": Reference(value.name)}))
         if isinstance(value, Constructor):
             return value().node
-        return self.tuple(*value).node if isinstance(value, tuple) else self._add(graph.constant(to_array(value)))
+        if isinstance(value, tuple):
+            return self.tuple(*value).node
+        return self._add(graph.constant(to_array(value)))
 
 
 def _name(name: Any) -> str:

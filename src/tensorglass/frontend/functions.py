@@ -105,8 +105,10 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 def clip(x: Any, low: Any, high: Any) -> Any:
     """minimum(maximum(x, low), high). Either bound may be None."""
-    if low is None or high is None:
-        return x if low is high else minimum(x, high) if low is None else maximum(x, low)
+    if low is None:
+        return x if high is None else minimum(x, high)
+    if high is None:
+        return maximum(x, low)
     return apply("clip", x, low, high)
 
 

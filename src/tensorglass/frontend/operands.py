@@ -26,6 +26,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
 
 class Operand(ABC):
+    """A value that the functions of `tensorglass.ops` take: a `Tensor`, a builder's `Value` or a rule's `Term`."""
+
     @property
     @abstractmethod
     def node(self) -> Node:
@@ -33,20 +35,21 @@ class Operand(ABC):
 
     @abstractmethod
     def _apply(self, op: str, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Self:
-        """A surface op on some operands, of which this is one."""
+        """Apply a surface op to some operands, of which this is one."""
 
     def _outranks(self) -> bool:
-        """Whether it decides what an op gives when it meets an operand of the other kind."""
+        """Whether this operand decides what an op gives when it meets an operand of another kind."""
         return False
 
 
 def apply(name: str, *operands: Any, **attributes: Any) -> Any:
-    """An attribute that is None is left out."""
+    """Apply the surface op `ops.NAME` in the way of its operands' kind. An attribute that is None is left out."""
     ours = [operand for operand in operands if isinstance(operand, Operand)]
     if not ours:
         raise mistake(f"{PREFIX}{name} needs a Tensor or a value of a Builder among its operands")
     given = {key: value for key, value in attributes.items() if value is not None}
-    return max(ours, key=lambda operand: operand._outranks())._apply(PREFIX + name, operands, given)
+    leader = max(ours, key=lambda operand: operand._outranks())
+    return leader._apply(PREFIX + name, operands, given)
 
 
 def caller() -> Location | None:
@@ -63,22 +66,24 @@ def _source(code: Any) -> str:
 
 
 def mistake(cause: str) -> Error:
+    """An error at the line of the user's Python that is running."""
     return Error(cause, caller())
 
 
 def is_number(value: Any) -> bool:
-    """A literal. NumPy's scalars are not, since they have a dtype."""
+    """Whether a value is a literal. NumPy's scalars are not, since they have a dtype."""
     if type(value) is int and abs(value) >= 10**30:
         raise mistake("this integer is too large for any dtype; write it as a float")
     return type(value) in (bool, int, float)
 
 
 def has_axes(value: Any) -> bool:
+    """Whether a value is an array or a tensor of rank 1 or more."""
     return hasattr(value, "ndim") and value.ndim > 0
 
 
 def to_dtype(dtype: Any) -> DType:
-    """From a name of ours, such as "f32", or from anything that NumPy takes. `float` and `int` have 32 bits."""
+    """The dtype for a name such as "f32", or for anything that NumPy takes. `float` and `int` have 32 bits."""
     if isinstance(dtype, DType):
         return dtype
     if isinstance(dtype, str) and dtype in dtypes.DTYPES:
@@ -91,7 +96,7 @@ def to_dtype(dtype: Any) -> DType:
 
 
 def to_array(data: Any, dtype: Any = None) -> Array:
-    """A read-only copy. Python's numbers, alone or in lists, are s32 or f32."""
+    """A read-only copy of some data. Python's numbers, alone or in lists, are s32 or f32."""
     try:
         if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
             data = np.from_dlpack(data)
@@ -117,7 +122,7 @@ def _holds_arrays(data: Any) -> bool:
 
 
 def to_size(value: Any) -> Size:
-    """Text such as "n + 1" is a symbolic size."""
+    """An integer as a size, or text such as "n + 1" as a symbolic one."""
     if isinstance(value, Polynomial):
         return value
     try:
@@ -127,7 +132,7 @@ def to_size(value: Any) -> Size:
 
 
 def to_sizes(values: Any) -> tuple[Size, ...] | None:
-    """One or several."""
+    """One size or several as a tuple. None stays None."""
     if values is None:
         return None
     is_several = isinstance(values, tuple | list | range) or has_axes(values)
@@ -135,6 +140,7 @@ def to_sizes(values: Any) -> tuple[Size, ...] | None:
 
 
 def to_key_entry(entry: Any) -> Any:
+    """One entry of a Python subscript, as the `key` of `ops.index` holds it."""
     if entry is None or isinstance(entry, EllipsisType):
         return "new" if entry is None else "..."
     if isinstance(entry, slice):

@@ -44,7 +44,7 @@ class Tensor(Operators):
         return tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Operands come first, so that the pickler need not recurse."""
+        """Pickle the nodes with operands first, so that the pickler need not recurse."""
         return Tensor._of_last, (list(post_order([self._node])),)
 
     @staticmethod
@@ -55,9 +55,11 @@ class Tensor(Operators):
 
     @staticmethod
     def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+        """A tensor of this shape that repeats a value."""
         value = Tensor(fill_value, dtype)
-        scalar = value if value.shape or isinstance(fill_value, Tensor) else Tensor._of(graph.constant(value.numpy()))
-        filled: Tensor = scalar.broadcast_to(shape)
+        if not (value.shape or isinstance(fill_value, Tensor)):
+            value = Tensor._of(graph.constant(value.numpy()))  # compiled in, rather than passed as an input
+        filled: Tensor = value.broadcast_to(shape)
         return filled
 
     @staticmethod
@@ -70,15 +72,21 @@ class Tensor(Operators):
 
     @staticmethod
     def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
-        start, stop = (0, start) if stop is None else (start, stop)
+        """Evenly spaced numbers from `start` up to but without `stop`, as NumPy's `arange` gives them."""
+        if stop is None:
+            start, stop = 0, start
         if not (step and all(isinstance(x, Real) and math.isfinite(x) for x in (start, stop, step))):
             raise mistake("arange needs finite numbers, and a step that is not 0")
         is_whole = all(isinstance(number, int | np.integer) for number in (start, stop, step))
-        count = len(range(int(start), int(stop), int(step))) if is_whole else max(0, math.ceil((stop - start) / step))
         wanted = to_dtype(dtype or (int if is_whole else float))
-        if is_whole and count and wanted.kind in Kind.INTEGER:
-            to_array([int(start), int(start + (count - 1) * step)], wanted)  # both ends must fit
-        exact = (wanted if wanted is dtypes.s32 else dtypes.s64) if is_whole else dtypes.f64
+        if is_whole:
+            count = len(range(int(start), int(stop), int(step)))
+            exact = dtypes.s32 if wanted is dtypes.s32 else dtypes.s64
+            if count and wanted.kind in Kind.INTEGER:
+                to_array([int(start), int(start + (count - 1) * step)], wanted)  # both ends must fit
+        else:
+            count = max(0, math.ceil((stop - start) / step))
+            exact = dtypes.f64
         values = Tensor._of(Node("iota", (), {"iota_dimension": 0}, TensorType(exact, (count,)), location=caller()))
         start, step = (np.asarray(number).item() for number in (start, step))
         return Tensor(values if (start, step) == (0, 1) else values * step + start, wanted)
@@ -119,7 +127,7 @@ class Tensor(Operators):
         return f"Tensor({np.array2string(self._values(), separator=', ', prefix='Tensor(')}, {self._node.dtype})"
 
     def module(self) -> Module:
-        """Its graph, with a parameter for each array that it starts from."""
+        """The tensor's graph, with a parameter for each array that it starts from."""
         return module_for(function_for(self._node)[0])
 
     def schedule(self) -> list[ScheduledKernel]:
@@ -129,7 +137,7 @@ class Tensor(Operators):
     # Computing
 
     def numpy(self) -> Array:
-        """Its values, in an array that is the caller's own. They are computed only once."""
+        """Compute the values, once, and return them in an array that is the caller's own."""
         return self._values().copy()
 
     def _values(self) -> Array:
@@ -143,6 +151,7 @@ class Tensor(Operators):
         return array
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         if self.size != 1:
             raise mistake(f"only a tensor of one element is a number, and this is {self._node.type}")
         return self._values().item()
@@ -194,15 +203,16 @@ class Tensor(Operators):
 
 
 def _promoted(op: str, operands: Sequence[Any]) -> list[Node]:
-    """Nodes for some nodes and numbers, with one dtype for those that the op wants alike."""
+    """Type promotion: some nodes and numbers as nodes, with one dtype for those that the op wants alike."""
     record = SURFACE[op]
     peers = record.peers_in(range(len(operands)))
     dtype = _common_dtype([operands[position] for position in peers], record.needs_floats)
     if op in ("ops.pad", "ops.full_like") and isinstance(operands[0], Node):
         dtype = operands[0].dtype  # the value only fills it
+    other_dtype = dtypes.pred if op == "ops.where" else None
     nodes = []
     for position, operand in enumerate(operands):
-        wanted = dtype if position in peers else dtypes.pred if op == "ops.where" else None
+        wanted = dtype if position in peers else other_dtype
         if is_number(operand):
             nodes.append(literal(operand, TensorType(wanted or default_dtype(operand))))
         elif wanted in (None, operand.dtype):
@@ -213,7 +223,7 @@ def _promoted(op: str, operands: Sequence[Any]) -> list[Node]:
 
 
 def _common_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
-    """NumPy's, except that where it would choose 64 bits out of nowhere, this has 32."""
+    """The dtype that NumPy would promote to, but with 32 bits where NumPy chooses 64 out of nowhere."""
     tensors = [operand.dtype.numpy for operand in operands if isinstance(operand, Node)]
     numbers = {default_dtype(operand) for operand in operands if is_number(operand)}
     try:

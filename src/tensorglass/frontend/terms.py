@@ -32,13 +32,14 @@ from tensorglass.tracing.surface import default_dtype, expand, literal
 
 
 class Terms:
-    """One term for each node, so that `is` tells whether two are the same."""
+    """The terms of one application of a rule: one for each node, so that `is` tells whether two are the same."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self._known: dict[Node, Term] = {}
 
     def of(self, value: Any) -> Any:
+        """A capture with each of its nodes as a term."""
         if isinstance(value, Node):
             return self._known.setdefault(value, Term(value, self))
         return tuple(map(self.of, value)) if isinstance(value, tuple) else value
@@ -46,7 +47,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class _Operands(Sequence[Any]):
-    """Wrapped only as they are asked for, since a tuple may have thousands, and as many users."""
+    """A node's operands as terms, wrapped on demand, since a tuple may have thousands and as many users."""
 
     nodes: tuple[Node, ...]
     terms: Terms
@@ -100,7 +101,9 @@ class Term(Operators):
     def value(self) -> Array | None:
         """The data of a constant, or the scalar that it repeats. For any other node it is None."""
         data = constant_data(self._node)
-        return data if data is None or not self._node.operands else data.reshape(()) if data.size == 1 else None
+        if data is None or not self._node.operands:
+            return data
+        return data.reshape(()) if data.size == 1 else None
 
     @property
     def _tensor(self) -> TensorType:
@@ -137,33 +140,40 @@ class Term(Operators):
     def _primitive(
         self, op: str, operands: Sequence[Any], attributes: Mapping[str, Any], type: Type, is_hint: bool = False
     ) -> Term:
-        """A type that is only a hint gives way to what the op's rule infers."""
+        """A term for a primitive. A type that is only a hint gives way to what the op's rule infers."""
         try:
             nodes = _nodes(operands, OPS[op].peers if op in OPS else (0, 0))
             node = Node(op, tuple(nodes), {name: _attribute(op, name, x) for name, x in attributes.items()}, type)
-            ctx = OpContext(node, self._terms.module) if op in OPS else None
-            verify_use(node, ctx)
-            inferred = ctx.op.infer(ctx) if ctx else type
-            if ctx and not is_hint and type is not UNKNOWN:
-                ctx.need_type(type, inferred, "its type")
+            inferred = self._checked_type(node, is_hint)
         except Error as error:
             raise error.at(caller()) from None
         # The layout of a bitcast is part of what it means.
         return Term(replace(node, type=inferred if op == "bitcast" else without_layouts(inferred)), self._terms)
+
+    def _checked_type(self, node: Node, is_hint: bool) -> Type:
+        if node.op not in OPS:
+            verify_use(node, None)
+            return node.type
+        ctx = OpContext(node, self._terms.module)
+        verify_use(node, ctx)
+        inferred = ctx.op.infer(ctx)
+        if not is_hint and node.type is not UNKNOWN:
+            ctx.need_type(node.type, inferred, "its type")
+        return inferred
 
 
 def primitive(op: str, /, *operands: Any, result: Any = None, **attributes: Any) -> Term:
     """Inside a rule: one of HLO's ops. `result` is its type, for an op whose operands do not settle that."""
     if op not in KNOWN_OPS:
         raise mistake(f"{op} is not an op{suggestion(str(op), KNOWN_OPS)}")
-    first = next(
-        (operand for operand in operands if isinstance(operand, Term)), Term(Node(""), Terms(Module("", {}, "")))
-    )
+    terms = [operand for operand in operands if isinstance(operand, Term)]
+    # Without a term among the operands there is no module, and so no function to refer to.
+    first = terms[0] if terms else Term(Node(""), Terms(Module("", {}, "")))
     return first._primitive(op, operands, attributes, UNKNOWN if result is None else as_type(result))
 
 
 def _attribute(op: str, name: str, value: Any) -> Any:
-    """Those of an op that has no record are kept as HLO writes them."""
+    """An attribute as a node holds it. For an op that has no record, that is the text that HLO would have."""
     value = _frozen(value)
     if op in OPS or not all(isinstance(part, str | int) for part in parts_of(value)):
         return value
@@ -182,15 +192,22 @@ def _frozen(value: Any) -> Any:
 
 
 def _nodes(operands: Sequence[Any], peers: tuple[int, int | None]) -> list[Node]:
-    """A Python number takes the dtype of the operands that it must be like."""
-    alike = range(len(operands))[slice(*peers)]
-    models = [x.node.dtype for at in alike if isinstance(x := operands[at], Term) and isinstance(x.type, TensorType)]
-    return [as_node(x, models[0] if models and at in alike else None) for at, x in enumerate(operands)]
+    """The operands as nodes. A Python number among the `peers` takes their dtype."""
+    peer_positions = range(len(operands))[slice(*peers)]
+    peer_dtype = None
+    for peer in operands[slice(*peers)]:
+        if isinstance(peer, Term) and isinstance(peer.type, TensorType):
+            peer_dtype = peer.node.dtype
+            break
+    return [as_node(x, peer_dtype if position in peer_positions else None) for position, x in enumerate(operands)]
 
 
 def as_node(value: Any, dtype: DType | None) -> Node:
-    if isinstance(value, Node | Term):
-        return value if isinstance(value, Node) else value.node
+    """A term, an array or a number as a node. A number takes `dtype`, if there is one."""
+    if isinstance(value, Node):
+        return value
+    if isinstance(value, Term):
+        return value.node
     if isinstance(value, Operand):
         raise mistake(f"a rule builds with its captures, numbers and arrays, not with a {type(value).__name__}")
     if is_number(value):

@@ -29,27 +29,30 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     @lru_cache(_MOST_SIGNATURES)
-    def trace(outline: Hashable, types: tuple[TensorType, ...]) -> Callable[[list[Array]], Any] | None:
+    def trace(structure: Hashable, types: tuple[TensorType, ...]) -> Callable[[list[Array]], Any] | None:
         parameters = [Node(TRACED, type=type, location=caller()) for type in types]
-        arguments, named = _filled(outline, map(Tensor._of, parameters))
+        arguments, named = _unflatten(structure, map(Tensor._of, parameters))
         results: list[Any] = []
-        shape_of_result = _outline(function(*arguments, **named), results)
-        _need_plain(shape_of_result)
+        result_structure = _flatten(function(*arguments, **named), results)
+        _need_plain(result_structure)
         whole, closed_over = function_for(graph.apply("tuple", *(Tensor(x).node for x in results)), parameters)
         if any(leaf.op == TRACED for leaf in closed_over):
             return None
-        program, constants, place = program_for(whole), [x.attributes["value"] for x in closed_over], caller()
+        program = program_for(whole)
+        constants = [leaf.attributes["value"] for leaf in closed_over]
+        place = caller()
 
         def run(arrays: list[Array]) -> Any:
-            return _filled(shape_of_result, (Tensor._of(data_node(x, place)) for x in program(*arrays, *constants)))
+            outputs = program(*arrays, *constants)
+            return _unflatten(result_structure, (Tensor._of(data_node(output, place)) for output in outputs))
 
         return run
 
     @wraps(function)
     def call(*arguments: P.args, **named: P.kwargs) -> R:
         tensors: list[Any] = []
-        outline = _outline((arguments, named), tensors)
-        run = None if any(map(_is_traced, tensors)) else trace(outline, tuple(map(_type_of, tensors)))
+        structure = _flatten((arguments, named), tensors)
+        run = None if any(map(_is_traced, tensors)) else trace(structure, tuple(map(_type_of, tensors)))
         if run is None:  # it is part of a larger trace
             return function(*arguments, **named)
         result: R = run([x._values() if isinstance(x, Tensor) else x for x in tensors])
@@ -66,24 +69,27 @@ def _type_of(tensor: Any) -> TensorType:
     return TensorType(to_dtype(tensor.dtype), tensor.shape)
 
 
-def _outline(value: Any, tensors: list[Any]) -> Hashable:
-    """All of a value but its tensors, which go to the list."""
+def _flatten(value: Any, tensors: list[Any]) -> Hashable:
+    """The structure of nested tuples, lists and dictionaries, without their tensors, which go to the list.
+
+    A tensor becomes None, and anything else a triple: its type, its own value, and the structures of its parts.
+    """
     if isinstance(value, Tensor | np.ndarray | np.generic):
         tensors.append(value)
         return None
     if isinstance(value, dict):
         factory = (value.default_factory,) if isinstance(value, defaultdict) else ()
-        return type(value), factory, tuple(_outline(item, tensors) for item in value.items())
+        return type(value), factory, tuple(_flatten(item, tensors) for item in value.items())
     if isinstance(value, tuple | list):
-        return type(value), None, tuple(_outline(part, tensors) for part in value)
+        return type(value), None, tuple(_flatten(part, tensors) for part in value)
     if not isinstance(value, Hashable):
         raise mistake(f"jit cannot tell one {type(value).__name__} from another, since it cannot be hashed")
     return type(value), value, repr(value) if isinstance(value, float) else None  # 1 is not 1.0, nor 0.0 -0.0
 
 
-def _need_plain(outline: Any) -> None:
-    """Any other object might hold tensors, which would be left without values."""
-    kind, _, parts = outline or (NoneType, None, None)
+def _need_plain(structure: Any) -> None:
+    """Refuse a result with an object of any other type, whose hidden tensors would be left without values."""
+    kind, _, parts = structure or (NoneType, None, None)
     for part in parts if isinstance(parts, tuple) else ():
         _need_plain(part)
     if not (isinstance(parts, tuple) or issubclass(kind, NoneType | int | float | str | np.dtype)):
@@ -92,11 +98,12 @@ def _need_plain(outline: Any) -> None:
         )
 
 
-def _filled(outline: Any, tensors: Iterator[Tensor]) -> Any:
-    if outline is None:
+def _unflatten(structure: Any, tensors: Iterator[Tensor]) -> Any:
+    """The inverse of `_flatten`."""
+    if structure is None:
         return next(tensors)
-    kind, value, parts = outline
+    kind, value, parts = structure
     if not isinstance(parts, tuple):
         return value
-    filled = [_filled(part, tensors) for part in parts]
+    filled = [_unflatten(part, tensors) for part in parts]
     return kind(*value, filled) if issubclass(kind, dict) else getattr(kind, "_make", kind)(filled)

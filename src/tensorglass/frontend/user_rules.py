@@ -28,18 +28,22 @@ def rule(pattern: Pattern | str, label: str) -> Callable[[Build], Rule]:
     """
     if label not in list(Label):
         raise mistake(f"the label of a rule is exact, rounding or unsafe, not {label!r}")
-    parsed, location = as_pattern(pattern), caller()
+    parsed = as_pattern(pattern)
+    location = caller()
 
     def define(function: Build) -> Rule:
+        name = getattr(function, "__name__", "rule")
         try:
-            wants, name = parameters_of(function, parsed), getattr(function, "__name__", "rule")
+            wanted = parameters_of(function, parsed)
         except Error as error:
             raise error.at(location) from None
 
         def build(known: dict[str, Any]) -> Node | Refusal:
-            terms, node = Terms(known["module"]), known["node"]
+            terms = Terms(known["module"])
+            node = known["node"]
             try:
-                return _outcome(function(**{x: terms.of(known[x]) for x in wants if x in known}), node)
+                arguments = {key: terms.of(known[key]) for key in wanted if key in known}
+                return _outcome(function(**arguments), node)
             except Exception as error:
                 raise _blamed(error, name, node, location) from error
 
@@ -49,8 +53,10 @@ def rule(pattern: Pattern | str, label: str) -> Callable[[Build], Rule]:
 
 
 def _outcome(returned: Any, node: Node) -> Node | Refusal:
-    if returned is None or isinstance(returned, Refusal):
-        return Refusal("it returned nothing") if returned is None else returned
+    if returned is None:
+        return Refusal("it returned nothing")
+    if isinstance(returned, Refusal):
+        return returned
     if isinstance(returned, tuple):
         return graph.apply("tuple", *(as_node(part, None) for part in returned))
     if isinstance(returned, Term | Node):
@@ -68,6 +74,8 @@ def _blamed(error: Exception, name: str, node: Node, location: Location | None) 
 
 
 def line_of(error: BaseException, location: Location | None) -> Location | None:
-    """The last line of that file which the error passed through."""
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if location and x.filename == location.file]
-    return location._replace(line=frames[-1].lineno or 0) if location and frames else location
+    """The last line that an error passed through in the file of `location`."""
+    if location is None:
+        return None
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == location.file]
+    return location._replace(line=frames[-1].lineno or 0) if frames else location

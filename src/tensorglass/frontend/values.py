@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tensorglass.frontend.operands import mistake
 from tensorglass.frontend.operators import Operators
@@ -18,37 +18,53 @@ if TYPE_CHECKING:
     from tensorglass.frontend.builder import Builder
 
 
+class OpenChoice(NamedTuple):
+    """An `if` or a `match` that has not yet had all its branches."""
+
+    value: Value
+    subject: Node
+    branches: dict[str, Body]
+
+    @property
+    def is_if(self) -> bool:
+        return "then" in self.branches
+
+
 @dataclass(eq=False)
-class Scope:
+class OpenBlock:
     """A function, a branch or a case while it is being built."""
 
     owner: str
     """The global function that it is part of."""
     what: str
-    outer: Scope | None
+    outer: OpenBlock | None
     location: Location | None
     returns: Type = UNKNOWN
     parameters: list[Node] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     result: Node | None = None
-    unfinished: tuple[Value, Node, dict[str, Body]] | None = None
-    """An `if` or a `match` that has not had all its branches: its value, its subject and the branches so far."""
+    unfinished: OpenChoice | None = None
 
     @property
     def depth(self) -> int:
         return self.outer.depth + 1 if self.outer else 0
 
-    def sees(self, other: Scope) -> bool:
+    def sees(self, other: OpenBlock) -> bool:
+        """Whether the values of another block can be used in this one."""
         return other is self or (self.outer is not None and self.outer.sees(other))
 
     def need_finished(self) -> None:
+        """Refuse a statement in the middle of an `if` or a `match`."""
         if self.unfinished:
             raise mistake("after if_ must come else_, and inside match only case")
 
     def body(self) -> Body:
+        """The finished block. Without a `ret`, its result is the `if` or the `match` that it ends in."""
         self.need_finished()
-        ends_in_branch = self.nodes and self.nodes[-1].op in ("if", "match")
-        if not (result := self.result or (self.nodes[-1] if ends_in_branch else None)):
+        result = self.result
+        if result is None and self.nodes and self.nodes[-1].op in ("if", "match"):
+            result = self.nodes[-1]
+        if result is None:
             raise mistake(f"the {self.what} has no result; ret gives it one").at(self.location)
         return Body(self.parameters, self.nodes, result, self.location, self.returns)
 
@@ -56,7 +72,7 @@ class Scope:
 class Value(Operators):
     """A value in a program that is being built. It has operators, and one that is a function can be called."""
 
-    def __init__(self, builder: Builder, scope: Scope, node: Node | None = None) -> None:
+    def __init__(self, builder: Builder, scope: OpenBlock, node: Node | None = None) -> None:
         self._builder, self._scope, self._node = builder, scope, node
 
     @property
@@ -103,7 +119,7 @@ class Global:
 
 @dataclass(frozen=True)
 class Constructor:
-    """Call it with its fields."""
+    """A constructor of a data type. Call it with its fields."""
 
     _builder: Builder
     name: str

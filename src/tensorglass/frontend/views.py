@@ -40,12 +40,13 @@ class View:
 
 
 def whole(shape: Sequence[Size]) -> View:
-    """An axis of size 1 has the stride 0."""
+    """The view of a whole row-major tensor. An axis of size 1 has the stride 0."""
     strides = (0 if extent == 1 else estimate(x) for extent, x in zip(shape, row_major_strides(shape), strict=True))
     return View(tuple(map(estimate, shape)), tuple(strides))
 
 
 def is_strided(node: Node) -> bool:
+    """Whether a view can describe what a node does."""
     if node.op == "pad":
         return not any(gap for _, _, gap in node.attributes.get("padding", ()))
     return node.op in ("reshape", "transpose", "broadcast", "slice", "reverse")
@@ -53,20 +54,24 @@ def is_strided(node: Node) -> bool:
 
 def stack_of(type: TensorType, chain: Sequence[Node], module: Module) -> tuple[View, ...]:
     """The views for some ops, from memory outwards. Where two cannot be one, the second indexes the first."""
-    views, start = [whole(type.shape)], 0
+    views = [whole(type.shape)]
+    start = 0
     for end in range(1, len(chain) + 1):
         if view := _view(type, chain[start:end], module):
             views[-1] = view
         else:
-            type, start = TensorType(type.dtype, chain[end - 2].shape if end > 1 else type.shape), end - 1
+            start = end - 1
+            if start:
+                type = TensorType(type.dtype, chain[start - 1].shape)
             views.append(_view(type, chain[start:end], module) or whole(chain[start].shape))
     return tuple(views)
 
 
 def _view(type: TensorType, chain: Sequence[Node], module: Module) -> View | None:
+    """One view for a chain of ops on a tensor of this type, or None if no single view describes it."""
     node = source = parameter(0, type)
     for step in chain:
-        filler = [graph.constant(0, type.dtype)] * (step.op == "pad")
+        filler = [graph.constant(0, type.dtype)] if step.op == "pad" else []
         node = replace(step, operands=(node, *filler), type=TensorType(type.dtype, step.shape))
     elements = Elements(module, Draft(), {source: (Buffer("", type), 0)})
     index = elements.axes(node.shape)
@@ -86,7 +91,7 @@ def _view(type: TensorType, chain: Sequence[Node], module: Module) -> View | Non
 
 
 def _line(size: Size, index: Index) -> tuple[tuple[int, ...], int] | None:
-    """The step along each axis and the value at the origin, if those say everything."""
+    """An affine index as its step along each axis and its value at the origin, or None if it is not affine."""
     variables = [sizes.as_atom(i) for i in index]
     origin = estimate(sizes.substitute(size, dict.fromkeys(filter(None, variables), 0)))
     steps = [sizes.stride(size, variable) if variable else 0 for variable in variables]
@@ -98,8 +103,9 @@ def _narrow(mask: list[list[int]], steps: Sequence[int], origin: int) -> bool:
     """Apply `origin + sum(index * steps) >= 0`, if it is about one axis at most."""
     match [(axis, step) for axis, step in enumerate(steps) if step]:
         case []:
-            for bounds in mask if origin < 0 else ():
-                bounds[1] = 0
+            if origin < 0:
+                for bounds in mask:
+                    bounds[1] = 0
         case [(axis, step)] if step > 0:
             mask[axis][0] = max(mask[axis][0], -(origin // step))
         case [(axis, step)]:

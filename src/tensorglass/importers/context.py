@@ -99,14 +99,14 @@ class Context(Tracer):
     def stamp(self, primitive: Node, copy: Node) -> Node:
         """The copy of a primitive that goes into a module, with the name, place and origin of its foreign node."""
         maker = self.origins.get(primitive)
-        owner, *forwarders = self.value_of.get(primitive) or [None]
-        if owner is None:
+        if not self.value_of.get(primitive):
             if maker is None:
                 return copy
             name = f"{maker.name}.{primitive.op}" if maker.name else ""
             return replace(copy, name=name, location=maker.location, origin=as_part(maker.origin, IMPORT))
+        owner, *forwarders = self.value_of[primitive]
         copy = replace(copy, name=owner.name, location=owner.location, origin=as_value(owner.origin, IMPORT))
-        for node in filter(None, forwarders):
+        for node in forwarders:
             self.merges.append(Merge(node, copy, Merging.FORWARDED, IMPORT, "it only passes that on"))
         if maker and maker is not owner:
             self.merges.append(Merge(maker, copy, Merging.ABSORBED, IMPORT, "that is one of its results"))

@@ -29,6 +29,7 @@ Expansion = Callable[[Context, Node, list[Any]], Any]
 
 
 def is_foreign(module: Module) -> bool:
+    """Whether a module came from ONNX or PyTorch, or has any of their ops."""
     nodes = (node for function in module.functions.values() for node in function.nodes)
     return bool({OPSETS, TORCH} & module.attributes.keys()) or any(node.op.startswith(_PREFIXES) for node in nodes)
 
@@ -64,6 +65,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def expansion_of(node: Node, module: Module) -> Expansion | None:
+    """The function that expands a foreign node, or None if its op is unknown. Its importer is loaded on demand."""
     package = next((name for prefix, name in _PACKAGES.items() if node.op.startswith(prefix)), None)
     if package is None:
         return None

@@ -19,6 +19,8 @@ from tensorglass.tracing.tracer import OMITTED
 
 DEFINITION = "definition"
 """The attribute of an op that the model itself defines, by a function."""
+_PLACEHOLDER = -1
+"""The number of a parameter that stands for a node which cannot be expanded, but declares its type."""
 
 
 class Untyped(Undecided):
@@ -26,28 +28,32 @@ class Untyped(Undecided):
 
 
 def call(context: Context, function: Function, arguments: Sequence[Any], is_hidden: bool = False) -> Any:
-    """The result of a function of foreign ops. A hidden one is the inside of an op, and no part of the module."""
+    """Expand a function of foreign ops on some values. A hidden one is the inside of an op, not of the model."""
     if len(arguments) != len(function.parameters):
         takes = counted(len(function.parameters), "argument")
         raise Error(f"@{function.name} takes {takes}, but is given {len(arguments)}")
     values = dict(zip(function.parameters, map(context.unwrap, arguments), strict=True))
     if context.types is not None:
         context.types.update((node, value.type) for node, value in values.items())
-    outer, context.is_hidden = context.is_hidden, context.is_hidden or is_hidden
+    was_hidden = context.is_hidden
+    context.is_hidden = was_hidden or is_hidden
     try:
         for node in needed(function, context):
             step(context, node, values)
     finally:
-        context.is_hidden = outer
+        context.is_hidden = was_hidden
     if function.result not in values:
         raise Untyped(f"the type of the result of @{function.name} is not known", function.location)
     return context.wrap(values[function.result])
 
 
 def needed(function: Function, context: Context) -> list[Node]:
-    """Even a node that nothing uses gets a type."""
-    live, is_typing = set(post_order([function.result])), context.types is not None and not context.is_hidden
-    return [x for x in function.nodes if x.op != "parameter" and (x in live or is_typing)]
+    """The nodes to expand: the live ones, or all of them when types are wanted, so that each gets one."""
+    nodes = [node for node in function.nodes if node.op != "parameter"]
+    if context.is_only_typing and not context.is_hidden:
+        return nodes
+    live = set(post_order([function.result]))
+    return [node for node in nodes if node in live]
 
 
 def step(context: Context, node: Node, values: dict[Node, Node]) -> None:
@@ -57,11 +63,11 @@ def step(context: Context, node: Node, values: dict[Node, Node]) -> None:
             raise Untyped(f"the type of an operand of {node.op} is not known")
         made = _expand(context, node, [values[operand] for operand in node.operands])
     except Undecided as error:
-        if context.types is None or context.is_hidden:
+        if not context.is_only_typing or context.is_hidden:
             raise Undecided(error.message, error.location or node.location) from None
         if not is_plain(node.type):
             return
-        made = parameter(-1, node.type)
+        made = parameter(_PLACEHOLDER, node.type)
     except Error as error:
         raise error.at(node.location) from None
     if not context.is_hidden:
@@ -73,8 +79,8 @@ def step(context: Context, node: Node, values: dict[Node, Node]) -> None:
 
 
 def is_taken_at_its_word(made: Node) -> bool:
-    """Whether it stands for a node of which only the declared type is known."""
-    return made.op == "parameter" and made.attributes["number"] == -1
+    """Whether a primitive is the placeholder for a node of which only the declared type is known."""
+    return made.op == "parameter" and made.attributes["number"] == _PLACEHOLDER
 
 
 def _expand(context: Context, node: Node, operands: list[Node]) -> Node:
@@ -83,18 +89,27 @@ def _expand(context: Context, node: Node, operands: list[Node]) -> Node:
     if node.op in SURFACE:
         return surface.expand(node.op, operands, node.attributes)
     if node.op == "get-tuple-element" and operands[0].op == "tuple":
-        _primitive(context, node, operands)
+        _primitive(context, node, operands)  # for its checks
         return operands[0].operands[int(node.attributes["index"])]
     callee = node.attributes.get("to_apply" if node.op == "call" else DEFINITION)
     if node.op in OPS and not callee:
         return _primitive(context, node, operands)
     values = [context.wrap(operand) for operand in operands]
     if callee:
-        result = call(context, function_of(context, callee), values)
-        if DEFINITION in node.attributes and isinstance(result, tuple):  # a node need not take all its outputs
-            result = result[: node.attributes["outputs"]] if "outputs" in node.attributes else result[0]
-        return context.unwrap(result)
-    if not (expansion := expansion_of(node, context.module)):
+        return _expand_call(context, node, function_of(context, callee), values)
+    return _expand_foreign(context, node, operands, values)
+
+
+def _expand_call(context: Context, node: Node, callee: Function, arguments: list[Any]) -> Node:
+    result = call(context, callee, arguments)
+    if DEFINITION in node.attributes and isinstance(result, tuple):  # a node need not take all its outputs
+        result = result[: node.attributes["outputs"]] if "outputs" in node.attributes else result[0]
+    return context.unwrap(result)
+
+
+def _expand_foreign(context: Context, node: Node, operands: list[Node], values: list[Any]) -> Node:
+    expansion = expansion_of(node, context.module)
+    if expansion is None:
         raise Untyped(f"cannot run the op {node.op}")
     try:
         return context.unwrap(expansion(context, node, values))
@@ -106,6 +121,7 @@ def _expand(context: Context, node: Node, operands: list[Node]) -> Node:
 
 
 def function_of(context: Context, reference: Any) -> Function:
+    """The function that an attribute refers to or encloses."""
     function = getattr(reference, "function", None) or context.module.functions.get(getattr(reference, "name", ""))
     if function is None:
         raise Error(f"@{getattr(reference, 'name', reference)} is not a function of the module")

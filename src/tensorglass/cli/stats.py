@@ -67,31 +67,34 @@ def stats(
 def _write(figures: Stats, top: int) -> None:
     click.echo(figures)
     ops = [f"{op} {count:,}" for op, count in figures.ops.items()]
-    click.echo(printable("ops: " + ", ".join(ops[: 2 * top] + ["..."] * (len(ops) > 2 * top))))
+    if len(ops) > 2 * top:
+        ops[2 * top :] = ["..."]
+    click.echo(printable("ops: " + ", ".join(ops)))
+
     nodes = [node if node["flops_are_known"] else node | {"flops": "unknown"} for node in figures.heaviest_nodes]
-    _section("heaviest nodes", nodes, ["flops", "bytes", "runs", "node", "op", "source"])
-    _section("heaviest source lines", figures.heaviest_sources, ["flops", "bytes", "nodes", "source"])
-    _section(
-        "collectives, with the bytes that one device gives them", figures.collectives, ["bytes", "nodes", "runs", "op"]
-    )
-    _section("largest parameters", figures.parameters, ["bytes", "node", "type", "argument"])
+    _section("heaviest nodes", nodes, "flops bytes runs node op source")
+    _section("heaviest source lines", figures.heaviest_sources, "flops bytes nodes source")
+    _section("collectives, with the bytes that one device gives them", figures.collectives, "bytes nodes runs op")
+    _section("largest parameters", figures.parameters, "bytes node type argument")
+    _section("what holds the memory at the peak", figures.peak_by_source, "bytes buffers role source")
+
     moment = f", at %{figures.peak_node}" if figures.peak_node else ""
-    live = [
-        buffer | {"from": buffer["argument"] or _cell("source", buffer["source"])} for buffer in figures.live_at_peak
-    ]
-    _section("what holds the memory at the peak", figures.peak_by_source, ["bytes", "buffers", "role", "source"])
-    _section(f"largest buffers at the peak{moment}", live, ["bytes", "role", "node", "op", "type", "from"])
+    live = [each | {"from": each["argument"] or _cell("source", each["source"])} for each in figures.live_at_peak]
+    _section(f"largest buffers at the peak{moment}", live, "bytes role node op type from")
     click.echo()
     for note in figures.notes:
         click.echo(f"note: {printable(note)}")
 
 
-def _section(title: str, records: Sequence[dict[str, Any]], keys: Sequence[str]) -> None:
-    if records:
-        keys = [key for key in keys if any(record[key] is not None for record in records)]
-        click.secho(f"\n{printable(title)}", bold=True)
-        headings = [" " * (key in _NUMBERS) + key for key in keys]
-        write_table(headings, ([_cell(key, record[key]) for key in keys] for record in records))
+def _section(title: str, records: Sequence[dict[str, Any]], columns: str) -> None:
+    """Write a table of some keys of the records, leaving out the columns that are empty."""
+    if not records:
+        return
+    keys = [key for key in columns.split() if any(record[key] is not None for record in records)]
+    click.secho(f"\n{printable(title)}", bold=True)
+    # A leading space aligns a column to the right.
+    headings = [f" {key}" if key in _NUMBERS else key for key in keys]
+    write_table(headings, ([_cell(key, record[key]) for key in keys] for record in records))
 
 
 def _cell(key: str, value: Any) -> str:
@@ -99,5 +102,9 @@ def _cell(key: str, value: Any) -> str:
         return str(_NUMBERS[key](value))
     if not value:
         return ""
-    text = f"%{value}" if key == "node" else without_folder(value) if key == "source" else str(value)
-    return text if len(text) <= _WIDEST or key in ("node", "source") else f"{text[: _WIDEST - 3]}..."
+    if key == "node":
+        return f"%{value}"
+    if key == "source":
+        return without_folder(value)
+    text = str(value)
+    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 3]}..."

@@ -25,7 +25,10 @@ def verify_sizes(given: Mapping[str, int], modules: Sequence[Module]) -> None:
 
 
 class Ruler:
-    """A symbolic size that is not given is 16, and a dynamic dimension is as large as its bound."""
+    """Turns sizes and types into numbers, and records the value that it took for each symbol.
+
+    A symbolic size that is not given is 16, and a dynamic dimension is as large as its bound.
+    """
 
     def __init__(self, given: Mapping[str, int] | None = None) -> None:
         self.given = dict(given or {})
@@ -36,20 +39,30 @@ class Ruler:
     def size(self, size: Size) -> int:
         if isinstance(size, int):
             return size
-        known = {x: (isinstance(x, Dynamic) and x.bound) or self.given.get(str(x), DEFAULT_SIZE) for x in size.leaves}
+        known = {leaf: self._value_of(leaf) for leaf in size.leaves}
         self.used.update({str(leaf): value for leaf, value in known.items()})
         return max(0, sizes.estimate(sizes.substitute(size, known)))
 
+    def _value_of(self, leaf: object) -> int:
+        if isinstance(leaf, Dynamic) and leaf.bound:
+            return leaf.bound
+        return self.given.get(str(leaf), DEFAULT_SIZE)
+
     def elements(self, type: Type) -> int:
-        """Of a tensor, or of the first in a tuple."""
+        """The elements of a tensor, or of the first in a tuple."""
         if isinstance(type, TensorType):
             return prod(map(self.size, type.shape))
         return self.elements(type.parts[0]) if type.parts else 0
 
     def bytes(self, type: Type) -> int:
-        """A closure or a value of a data type only refers to tensors, so it has none of its own."""
+        """The memory that a value takes. A closure or a value of a data type only refers to tensors, and takes none."""
         if id(type) not in self._bytes:
-            own = self.elements(type) * type.dtype.bytes if isinstance(type, TensorType) else 0
-            parts = type.parts if isinstance(type, TupleType | BufferType) else ()
-            self._bytes[id(type)] = own + sum(map(self.bytes, parts)), type
+            self._bytes[id(type)] = self._count_bytes(type), type
         return self._bytes[id(type)][0]
+
+    def _count_bytes(self, type: Type) -> int:
+        if isinstance(type, TensorType):
+            return self.elements(type) * type.dtype.bytes
+        if isinstance(type, TupleType | BufferType):
+            return sum(map(self.bytes, type.parts))
+        return 0

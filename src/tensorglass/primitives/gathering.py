@@ -1,5 +1,6 @@
 """Reading at indices that come from data. They are clamped so that the whole slice is in bounds."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,14 @@ import numpy as np
 
 from tensorglass.ir import sizes
 from tensorglass.ir.dtypes import Array, Kind
+from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Index, Shape, Size
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import HINT, INTEGER, OPTIONAL_AXES, Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pick, place
+from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.definition import computable
+from tensorglass.primitives.footprints import Footprint, Progression
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
@@ -44,6 +48,18 @@ def index_in_window(scope: Scope, first: int, index: Index, window: Shape) -> In
     return tuple(i + scope.read(first + a, ()).clamped(shape[a] - window[a]) for a, i in enumerate(index))
 
 
+def window_footprint(ctx: CostContext, first: int, wanted: Footprint, window: Sequence[int]) -> Footprint:
+    """The footprint in the first operand of a part of a dynamic slice, whose starts are the operands from `first`."""
+    axes = []
+    for axis, size, extent in zip(wanted.axes, window, ctx.shape_of(0), strict=True):
+        axes.append(axis if size == extent else _anywhere(extent, axis.touched))
+    return wanted.mapped(axes)._replace(picked_by=(ctx.node.operands[first:], wanted))
+
+
+def _anywhere(extent: int, touched: int) -> Progression:
+    return Progression.between(0, extent - 1, 1, touched)
+
+
 def _dynamic_slice_type(ctx: OpContext) -> TensorType:
     need_starts(ctx, 1)
     need_window_fits(ctx, ctx["dynamic_slice_sizes"], ctx.tensors[0])
@@ -59,6 +75,8 @@ define(
     infer=_dynamic_slice_type,
     reference=lambda ctx, value, *starts: value[window_slices(starts, ctx.shape, value.shape)],
     element=lambda scope, index: scope.read(0, index_in_window(scope, 1, index, scope.result.shape)),
+    reads=lambda ctx, wanted: [window_footprint(ctx, 1, wanted, ctx.shape)],
+    reads_sparsely=True,
 )
 
 
@@ -116,6 +134,20 @@ class Addressing:
         is_explicit = self.vector_axis < self.indices.rank
         starts = {axis: (*before, k, *after) if is_explicit else picked for k, axis in enumerate(self.indexed)}
         return starts, offsets
+
+    def footprints(self, ctx: CostContext, slices: Footprint, indices: Node) -> tuple[Footprint, Footprint]:
+        """The parts of the operand and of the indices that a part of the slices touches, if no two windows overlap."""
+        picked = pick(slices.axes, self.picking_axes)
+        windows = math.prod(axis.touched for axis in picked)
+        _, offsets = self.locate(slices.axes)
+        axes = [offset or Progression.whole(1) for offset in offsets]
+        for axis in self.indexed:
+            axes[axis] = _anywhere(ctx.shape_of(0)[axis], windows * axes[axis].touched)
+        in_operand = slices.mapped(axes)._replace(picked_by=(indices, slices))
+        index_axes = list(picked)
+        if self.vector_axis < self.indices.rank:
+            index_axes.insert(self.vector_axis, Progression.whole(len(self.indexed)))
+        return in_operand, slices.mapped(index_axes, len(self.indexed))
 
 
 def as_positions(indices: Array) -> Array:
@@ -185,4 +217,6 @@ define(
     element=_gather_element,
     weight=4,
     rereads=True,
+    reads=lambda ctx, wanted: _addressing(ctx).footprints(ctx, wanted, ctx.node.operands[1]),
+    reads_sparsely=True,
 )

@@ -38,6 +38,7 @@ define(
     attributes={"then": FUNCTION, "else": FUNCTION},
     infer=_if_type,
     reference=lambda ctx, condition, *captured: Jump(ctx["then" if condition else "else"], captured),
+    runs_callees=True,
 )
 
 
@@ -58,6 +59,7 @@ define(
     attributes={"function": FUNCTION},
     infer=_closure_type,
     reference=lambda ctx, *captured: Closure(ctx["function"], captured),
+    runs_callees=True,
 )
 
 
@@ -149,4 +151,5 @@ define(
     attributes={"cases": Attribute(Form.CASES)},
     infer=_match_type,
     reference=_match,
+    runs_callees=True,
 )

@@ -1,5 +1,6 @@
 """The three ops that native programs also leave to a library, NumPy. The profile shows them as such."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import AXES, HINT, Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext
+from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.conversion import convert
+from tensorglass.primitives.footprints import Footprint
 from tensorglass.primitives.op import Category, define
 
 
@@ -41,6 +44,13 @@ def _fft(ctx: Evaluation, value: Array) -> Array:
     return convert(transform(value, lengths if kind == "IRFFT" else None, range(-len(lengths), 0)), ctx.result.dtype)
 
 
+def _fft_flops(ctx: CostContext, wanted: Footprint) -> int:
+    """The customary count: 5 n log2(n) for each transform of n points."""
+    elements = max(math.prod(ctx.shape_of(0)), math.prod(ctx.shape))
+    points = max(1, math.prod(ctx["fft_length"]))
+    return round(5 * elements * math.log2(points))
+
+
 define(
     "fft",
     "The discrete Fourier transform of the last axes, or its inverse; with R, from or to real numbers.",
@@ -50,6 +60,7 @@ define(
     attributes={"fft_type": Attribute(Form.WORD, choices=("FFT", "IFFT", "RFFT", "IRFFT")), "fft_length": AXES},
     infer=_fft_type,
     reference=_fft,
+    flops=_fft_flops,
 )
 
 
@@ -81,6 +92,7 @@ define(
     attributes={"lower": HINT},
     infer=_square_matrices,
     reference=_cholesky,
+    flops=lambda ctx, wanted: math.prod(ctx.shape) * ctx.shape_of(0)[-1] // 3,
 )
 
 
@@ -117,4 +129,5 @@ define(
     },
     infer=_solution_type,
     reference=_triangular_solve,
+    flops=lambda ctx, wanted: math.prod(ctx.shape) * ctx.shape_of(0)[-1],
 )

@@ -14,7 +14,9 @@ from tensorglass.ir.types import TensorType
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import AXES, INTEGER, OPTIONAL_AXES, Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pick, place
+from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.conversion import convert
+from tensorglass.primitives.footprints import Footprint, Progression
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
@@ -80,6 +82,13 @@ def _broadcast_element(scope: Scope, index: Index) -> Scalar:
     return scope.read(0, [0 if extent == 1 else index[axis] for axis, extent in pairs])
 
 
+def _broadcast_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    axes = []
+    for axis, extent in zip(ctx["dimensions"], ctx.shape_of(0), strict=True):
+        axes.append(Progression.whole(1) if extent == 1 else wanted.axes[axis])
+    return [wanted.mapped(axes)]
+
+
 define(
     "broadcast",
     "Repeat along new axes. `dimensions` says which axis of the result each axis of the operand becomes.",
@@ -89,6 +98,7 @@ define(
     infer=_broadcast_type,
     reference=_broadcast,
     element=_broadcast_element,
+    reads=_broadcast_reads,
 )
 
 
@@ -107,6 +117,7 @@ define(
     reference=lambda ctx, value: value.reshape(ctx.shape),
     lands=lambda ctx, index: reshape_index(index, ctx.tensors[0].shape, ctx.result.shape),
     element=lambda scope, index: scope.read(0, reshape_index(index, scope.result.shape, scope.tensors[0].shape)),
+    reads=lambda ctx, wanted: [wanted.reshaped(ctx.shape, ctx.shape_of(0))],
 )
 
 
@@ -127,6 +138,7 @@ define(
     reference=lambda ctx, value: value.transpose(ctx["dimensions"]),
     lands=lambda ctx, index: pick(index, ctx["dimensions"]),
     element=lambda scope, index: scope.read(0, place((scope["dimensions"], index))),
+    reads=lambda ctx, wanted: [wanted.mapped(place((ctx["dimensions"], wanted.axes)))],
 )
 
 
@@ -140,6 +152,13 @@ def _reverse_element(scope: Scope, index: Index) -> Scalar:
     return scope.read(0, [shape[axis] - 1 - i if axis in axes else i for axis, i in enumerate(index)])
 
 
+def _reverse_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    axes = list(wanted.axes)
+    for axis in ctx["dimensions"]:
+        axes[axis] = axes[axis].scaled(-1, ctx.shape[axis] - 1)
+    return [wanted.mapped(axes)]
+
+
 define(
     "reverse",
     "Turn some axes around.",
@@ -149,6 +168,7 @@ define(
     infer=_reverse_type,
     reference=lambda ctx, value: np.flip(value, ctx["dimensions"]),
     element=_reverse_element,
+    reads=_reverse_reads,
 )
 
 
@@ -168,6 +188,11 @@ def _slice_element(scope: Scope, index: Index) -> Scalar:
     return scope.read(0, [start + i * step for i, (start, _, step) in zip(index, scope["slice"], strict=True)])
 
 
+def _slice_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    ranges = zip(wanted.axes, ctx["slice"], strict=True)
+    return [wanted.mapped(axis.scaled(step, ctx.size(start)) for axis, (start, _, step) in ranges)]
+
+
 define(
     "slice",
     "A strided range of each axis.",
@@ -177,6 +202,8 @@ define(
     infer=_slice_type,
     reference=lambda ctx, value: value[tuple(slice(*bounds) for bounds in ctx["slice"])],
     element=_slice_element,
+    reads=_slice_reads,
+    reads_sparsely=True,
 )
 
 
@@ -208,6 +235,14 @@ def unpadded(index: Sequence[Size], shape: Sequence[Size], padding: Padding) -> 
     return tuple(source), scalar.all_of(*conditions)
 
 
+def unpadded_axes(
+    ctx: CostContext, axes: Sequence[Progression], shape: Sequence[int], padding: Padding
+) -> list[Progression]:
+    """The positions in a tensor that some positions in its padded form come from."""
+    each_axis = zip(axes, shape, padding, strict=True)
+    return [axis.unpadded(ctx.size(low), interior, extent) for axis, extent, (low, _, interior) in each_axis]
+
+
 def _pad_type(ctx: OpContext) -> TensorType:
     (operand, filler), padding = ctx.tensors, ctx["padding"]
     ctx.need_type(filler, TensorType(operand.dtype), "the padding value")
@@ -235,6 +270,8 @@ define(
     reference=lambda ctx, value, filler: pad(value, filler, ctx["padding"]),
     element=_pad_element,
     weight=3,
+    reads=lambda ctx, wanted: [wanted.mapped(unpadded_axes(ctx, wanted.axes, ctx.shape_of(0), ctx["padding"]))],
+    reads_sparsely=True,
 )
 
 
@@ -263,6 +300,19 @@ def _fill_concatenate(scope: Scope, results: Sequence[Buffer]) -> None:
         start += operand.shape[axis]
 
 
+def _concatenate_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    (axis,) = ctx["dimensions"]
+    reads = []
+    start = 0
+    for operand in ctx.tensors:
+        extent = ctx.size(operand.shape[axis])
+        axes = list(wanted.axes)
+        axes[axis] = axes[axis].unpadded(start, 0, extent)
+        reads.append(wanted.mapped(axes))
+        start += extent
+    return reads
+
+
 define(
     "concatenate",
     "Join the operands along one axis.",
@@ -272,4 +322,6 @@ define(
     infer=_concatenate_type,
     reference=lambda ctx, *values: np.concatenate(values, ctx["dimensions"][0]),
     fill=_fill_concatenate,
+    flops=0,
+    reads=_concatenate_reads,
 )

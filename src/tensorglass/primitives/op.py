@@ -11,12 +11,14 @@ from tensorglass.ir.dtypes import DType, Kind
 from tensorglass.ir.loops import Buffer
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Index, Size
-from tensorglass.ir.types import Type, tensors_in
+from tensorglass.ir.types import TensorType, Type, tensors_in
 from tensorglass.primitives.attributes import Attribute
+from tensorglass.primitives.footprints import Footprint
 from tensorglass.primitives.scalar import Scalar
 
 if TYPE_CHECKING:
     from tensorglass.primitives.context import OpContext
+    from tensorglass.primitives.costing import CostContext
     from tensorglass.primitives.scope import Scope
 
 
@@ -82,6 +84,28 @@ class Op:
     identity: Callable[[DType], Any] | None = None
     """For an op that may reduce in any order: the value that changes nothing."""
 
+    flops: int | Callable[[CostContext, Footprint], int] | None = None
+    """The FLOPs for each element, or a rule for the FLOPs in a part of the result.
+
+    By default an elementwise op takes one, a view or a STRUCTURE op none, and a composite those of its decomposition.
+    Otherwise they are unknown.
+    """
+    reads: Callable[[CostContext, Footprint], Sequence[Footprint | None]] | None = None
+    """The part of each of the first operands that a part of the result needs. None, or no entry, is all of one.
+
+    By default an elementwise op reads the same positions, and any other op reads everything.
+    """
+    reads_sparsely: bool = False
+    """Whether even the whole result may need only a part of an operand, as with a slice."""
+    writes: Callable[[CostContext], Footprint] | None = None
+    """For an op that `updates`: the part that it overwrites. Its `reads` leaves out what it merely keeps."""
+    moves_data: bool = True
+    """Whether it reads and writes memory itself. By default a STRUCTURE op does not."""
+    aliases: bool = False
+    """Whether its result is the very memory of its operands."""
+    runs_callees: bool = False
+    """Whether its functions run as programs of their own, rather than inside a kernel as a combiner does."""
+
     def __repr__(self) -> str:
         return f"<Op {self.name}>"
 
@@ -94,7 +118,22 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
+def same_positions(ctx: CostContext, wanted: Footprint) -> list[Footprint | None]:
+    """The `reads` of an elementwise op. An operand of another shape, such as a bound of `clamp`, is read whole."""
+    shape = ctx.node.shape if isinstance(ctx.node.type, TensorType) else None
+    return [wanted if isinstance(type, TensorType) and type.shape == shape else None for type in ctx.types]
+
+
+_DEFAULTS: Mapping[Category, Mapping[str, Any]] = {
+    Category.ELEMENTWISE: {"flops": 1, "reads": same_positions},
+    Category.VIEW: {"flops": 0},
+    Category.STRUCTURE: {"flops": 0, "moves_data": False},
+}
+
+
 def define(name: str, doc: str, category: Category, **fields: Any) -> Op:
+    """Add an op to `OPS`. The cost rules that it does not bring are those of its category."""
     assert name not in OPS, f"{name} is defined twice"
+    fields = {**_DEFAULTS.get(category, {}), **fields}
     OPS[name] = Op(name=name, doc=doc, category=category, **fields)
     return OPS[name]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,10 @@ from tensorglass.ir.types import UNKNOWN, TensorType
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import OPTIONAL_AXES, Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pick, place
+from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.elementwise.definition import computable
+from tensorglass.primitives.footprints import Footprint, Progression
 from tensorglass.primitives.movement import pad, unpadded
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
@@ -66,6 +68,10 @@ class _Side(NamedTuple):
     free: tuple[int, ...]
     contracting: tuple[int, ...]
 
+    def assemble(self, batch: Sequence[Any], free: Sequence[Any], contracting: Sequence[Any]) -> tuple[Any, ...]:
+        """An index in the operand, from its parts for each kind of axis."""
+        return place((self.batch, batch), (self.free, free), (self.contracting, contracting))
+
 
 def _sides(ctx: OpContext) -> list[_Side]:
     sides = []
@@ -97,16 +103,31 @@ def _contracted_shape(ctx: OpContext) -> Shape:
     return pick(ctx.tensors[0].shape, ctx["lhs_contracting_dims"])
 
 
+def _split_result(index: Sequence[Any], left: _Side) -> tuple[Sequence[Any], ...]:
+    """The parts of an index in the result of a dot: the batch, the rows and the columns."""
+    rows_from = len(left.batch)
+    columns_from = rows_from + len(left.free)
+    return index[:rows_from], index[rows_from:columns_from], index[columns_from:]
+
+
 def _dot_element(scope: Scope, index: Index) -> Scalar:
     left, right = _sides(scope)
-    rows_from, columns_from = len(left.batch), len(left.batch + left.free)
-    batch, rows, columns = index[:rows_from], index[rows_from:columns_from], index[columns_from:]
+    batch, rows, columns = _split_result(index, left)
 
     def factors(inner: Index) -> tuple[Scalar, Scalar]:
-        a = scope.read(0, place(*zip(left, (batch, rows, inner), strict=True)))
-        return a, scope.read(1, place(*zip(right, (batch, columns, inner), strict=True)))
+        return scope.read(0, left.assemble(batch, rows, inner)), scope.read(1, right.assemble(batch, columns, inner))
 
     return _sum_of_products(scope, _contracted_shape(scope), factors)
+
+
+def _dot_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    left, right = _sides(ctx)
+    batch, rows, columns = _split_result(wanted.axes, left)
+    reads = []
+    for operand, (side, free) in enumerate([(left, rows), (right, columns)]):
+        summed = pick(ctx.whole(operand).axes, side.contracting)
+        reads.append(wanted.mapped(side.assemble(batch, free, summed), ctx.steps()))
+    return reads
 
 
 define(
@@ -121,6 +142,8 @@ define(
     weight=2,
     steps=lambda ctx: sizes.product(_contracted_shape(ctx)),
     rereads=True,
+    flops=lambda ctx, wanted: 2 * wanted.elements * ctx.steps(),
+    reads=_dot_reads,
 )
 
 
@@ -199,6 +222,43 @@ def _convolution_element(scope: Scope, index: Index) -> Scalar:
     return _sum_of_products(scope, span, factors)
 
 
+def _convolution_flops(ctx: CostContext, wanted: Footprint) -> int:
+    """Products with padding, or with the holes of a dilated input, do not count."""
+    image_axes, kernel_axes, result_axes = convolution_axes(ctx)
+    window = Window(ctx)
+    _, _, *extents = pick(ctx.shape_of(0), image_axes)
+    _, inputs, *_ = pick(ctx.shape_of(1), kernel_axes)
+    _, _, *positions = pick(wanted.axes, result_axes)
+    products = wanted.elements * inputs
+    windows = 1
+    for axis, taps in enumerate(window.taps(ctx)):
+        low, _, holes = window.padding[axis]
+        elements = Progression.whole(extents[axis]).scaled(holes + 1, ctx.size(low))
+        products *= _sums_within(positions[axis].scaled(window.strides[axis]), taps, elements)
+        windows *= positions[axis].length
+    return 2 * products // windows if windows else 0
+
+
+def _sums_within(a: Progression, b: Progression, targets: Progression) -> int:
+    """How many pairs of a position of `a` and one of `b` add up to a target. It loops over the shorter of the two."""
+    few, many = sorted([a, b], key=lambda progression: progression.length)
+    offsets = range(few.start, few.last + 1, few.step)
+    return sum(many.scaled(1, offset).intersection(targets).length for offset in offsets)
+
+
+def _convolution_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    image_axes, kernel_axes, result_axes = convolution_axes(ctx)
+    batch, outputs, *positions = pick(wanted.axes, result_axes)
+    every_batch, features, *_ = pick(ctx.whole(0).axes, image_axes)
+    if ctx["batch_group_count"] > 1:
+        batch = every_batch
+    covered = Window(ctx).covered(ctx, positions, pick(ctx.shape_of(0), image_axes[2:]))
+    image = place((image_axes, (batch, features, *covered)))
+    kernel = list(ctx.whole(1).axes)
+    kernel[kernel_axes[0]] = outputs
+    return [wanted.mapped(image, ctx.steps()), wanted.mapped(kernel, ctx.steps())]
+
+
 define(
     "convolution",
     "Slide a kernel over an input, with strides, padding, dilation of either, and groups.",
@@ -216,4 +276,7 @@ define(
     weight=2,
     steps=lambda ctx: sizes.product(_kernel_span(ctx)),
     rereads=True,
+    flops=_convolution_flops,
+    reads=_convolution_reads,
+    reads_sparsely=True,
 )

@@ -16,7 +16,9 @@ from tensorglass.ir.types import TensorType, Type, tensors_in
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import AXES, FUNCTION
 from tensorglass.primitives.context import Evaluation, OpContext, one_or_tuple, other_axes, pick, place
+from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.conversion import convert
+from tensorglass.primitives.footprints import Footprint
 from tensorglass.primitives.movement import pad, unpadded
 from tensorglass.primitives.op import OPS, Category, define
 from tensorglass.primitives.scalar import Scalar
@@ -74,6 +76,10 @@ def _fold_elements(scope: Scope, shape: Shape, terms: Callable[[Index], list[Sca
     return scope.nest.fold(shape, initial, lambda index, totals: scope.apply(function, *totals, *terms(index)))
 
 
+def _fold_flops(ctx: CostContext, wanted: Footprint) -> int:
+    return wanted.elements * ctx.steps() * ctx.flops_of(ctx["to_apply"])
+
+
 def _reduce_type(ctx: OpContext) -> Type:
     def kept(operand: TensorType) -> Shape:
         ctx.need_axes(ctx["dimensions"], operand.rank, "dimensions")
@@ -110,6 +116,13 @@ def _reduce_element(scope: Scope, index: Index) -> Sequence[Scalar]:
     return _fold_elements(scope, pick(shape, axes), terms)
 
 
+def _reduce_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    axes = list(ctx.whole(0).axes)
+    for axis, positions in zip(other_axes(len(axes), ctx["dimensions"]), wanted.axes, strict=True):
+        axes[axis] = positions
+    return [wanted.mapped(axes, ctx.steps())] * _count(ctx)
+
+
 define(
     "reduce",
     "Fold some axes away. Several tensors can be folded together, as argmax does.",
@@ -121,6 +134,8 @@ define(
     reference=_reduce,
     element=_reduce_element,
     steps=lambda ctx: sizes.product(pick(ctx.tensors[0].shape, ctx["dimensions"])),
+    flops=_fold_flops,
+    reads=_reduce_reads,
 )
 
 
@@ -148,6 +163,11 @@ def _reduce_window_element(scope: Scope, index: Index) -> Sequence[Scalar]:
     return _fold_elements(scope, window.shape, terms)
 
 
+def _reduce_window_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    covered = Window(ctx).covered(ctx, wanted.axes, ctx.shape_of(0))
+    return [wanted.mapped(covered, ctx.steps())] * _count(ctx)
+
+
 define(
     "reduce-window",
     "Fold each position of a sliding window. Padding holds the initial value.",
@@ -160,6 +180,9 @@ define(
     element=_reduce_window_element,
     steps=lambda ctx: sizes.product(Window(ctx).shape),
     rereads=True,
+    flops=_fold_flops,
+    reads=_reduce_window_reads,
+    reads_sparsely=True,
 )
 
 
@@ -245,4 +268,5 @@ define(
     reference=_select_and_scatter,
     element=_select_and_scatter_element,
     rereads=True,
+    flops=lambda ctx, wanted: ctx.whole(1).elements * math.prod(map(ctx.size, Window(ctx).shape)),
 )

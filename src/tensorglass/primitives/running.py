@@ -70,4 +70,5 @@ define(
     reference=_reference,
     fill=_fill,
     weight=1,
+    flops=1,
 )

@@ -9,17 +9,21 @@ from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.loops import Buffer
 from tensorglass.ir.nests import Role
+from tensorglass.ir.nodes import post_order
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TensorType, Type
 from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import FUNCTION, HINT, INTEGER, OPTIONAL_AXES
 from tensorglass.primitives.context import Evaluation, OpContext, one_or_tuple, pick
+from tensorglass.primitives.costing import CostContext
+from tensorglass.primitives.footprints import NOTHING, Footprint
 from tensorglass.primitives.gathering import (
     Addressing,
     as_positions,
     index_in_window,
     need_starts,
     need_window_fits,
+    window_footprint,
     window_slices,
 )
 from tensorglass.primitives.op import Category, define
@@ -56,6 +60,10 @@ define(
     reference=_update_slice,
     fill=_fill_update_slice,
     updates=lambda ctx: 1,
+    flops=0,
+    reads=lambda ctx, wanted: [NOTHING],
+    reads_sparsely=True,
+    writes=lambda ctx: window_footprint(ctx, 2, ctx.whole(1), ctx.shape_of(1)),
 )
 
 
@@ -160,6 +168,19 @@ def _fill_scatter(scope: Scope, results: Sequence[Buffer]) -> None:
             nest.write(result, offsets, value, fits)
 
 
+def _scatter_writes(ctx: CostContext) -> Footprint:
+    indices = ctx.node.operands[_count(ctx)]
+    written, _ = _addressing(ctx).footprints(ctx, ctx.whole(-1), indices)
+    return written
+
+
+def _scatter_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
+    """An old value is read only where it is overwritten, and only if the combiner looks at it."""
+    combiner = ctx["to_apply"]
+    used = set(post_order([combiner.result]))
+    return [_scatter_writes(ctx) if old in used else NOTHING for old in combiner.parameters[: _count(ctx)]]
+
+
 define(
     "scatter",
     "Combine a window of updates into the operands for each vector of indices. "
@@ -177,4 +198,8 @@ define(
     reference=_scatter,
     fill=_fill_scatter,
     updates=_count,
+    flops=lambda ctx, wanted: ctx.whole(-1).elements * ctx.flops_of(ctx["to_apply"]),
+    reads=_scatter_reads,
+    reads_sparsely=True,
+    writes=_scatter_writes,
 )

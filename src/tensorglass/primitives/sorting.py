@@ -130,6 +130,7 @@ define(
     weight=10,
     steps=lambda ctx: _levels(ctx.tensors[0].shape[ctx["dimensions"][0]]),
     rereads=True,
+    flops=lambda ctx, wanted: ctx.whole(0).elements * ctx.steps() * ctx.flops_of(ctx["to_apply"]),
 )
 
 
@@ -194,4 +195,5 @@ define(
     weight=10,
     steps=lambda ctx: _levels(ctx.tensors[0].shape[-1]),
     rereads=True,
+    flops=lambda ctx, wanted: ctx.whole(0).elements * ctx.steps(),
 )

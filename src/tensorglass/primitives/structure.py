@@ -1,6 +1,6 @@
 """Parameters, constants, tuples, calls and control flow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorglass.ir import dtypes
@@ -11,7 +11,9 @@ from tensorglass.ir.types import TensorType, TupleType, Type
 from tensorglass.ir.weights import ARRAY
 from tensorglass.primitives.attributes import FUNCTION, HINT, INTEGER, Attribute, Form
 from tensorglass.primitives.context import Evaluation, Jump, OpContext, one_or_tuple
-from tensorglass.primitives.op import Category, define
+from tensorglass.primitives.costing import CostContext
+from tensorglass.primitives.footprints import Footprint
+from tensorglass.primitives.op import Category, define, same_positions
 
 
 def _structure(name: str, doc: str, **fields: Any) -> None:
@@ -56,6 +58,7 @@ _structure(
     arity=None,
     infer=lambda ctx: TupleType(ctx.types),
     reference=lambda ctx, *values: values,
+    aliases=True,
 )
 
 
@@ -67,6 +70,12 @@ def _element_type(ctx: OpContext) -> Type:
     return operand.elements[index]
 
 
+def _element_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint | None]:
+    """Results of one shape, such as those of an argmax, are computed together, position by position."""
+    shapes = {part.shape if isinstance(part, TensorType) else None for part in ctx.types[0].parts}
+    return [wanted if len(shapes) == 1 and None not in shapes else None]
+
+
 _structure(
     "get-tuple-element",
     "One value of a tuple.",
@@ -75,16 +84,30 @@ _structure(
     infer=_element_type,
     inspects=1,
     reference=lambda ctx, values: values[ctx["index"]],
+    reads=_element_reads,
+    aliases=True,
 )
 
 
-def _unchanged(name: str, doc: str) -> None:
-    _structure(name, doc, arity=1, infer=lambda ctx: ctx.types[0], reference=lambda ctx, value: value)
+def _identity(name: str, doc: str, **fields: Any) -> None:
+    _structure(
+        name,
+        doc,
+        arity=1,
+        infer=lambda ctx: ctx.types[0],
+        reference=lambda ctx, value: value,
+        reads=same_positions,
+        **fields,
+    )
 
 
-_unchanged("copy", "The same value, perhaps in another layout.")
-_unchanged("materialize", "The same value, kept in memory: its users are not fused with what computes it.")
-_unchanged("opt-barrier", "The same value. It holds back XLA's optimiser, but not ours.")
+_identity("copy", "The same value, perhaps in another layout.", moves_data=True)
+_identity(
+    "materialize",
+    "The same value, kept in memory: its users are not fused with what computes it.",
+    moves_data=True,
+)
+_identity("opt-barrier", "The same value. It holds back XLA's optimiser, but not ours.", aliases=True)
 
 
 def _required_type(ctx: OpContext) -> Type:
@@ -106,13 +129,14 @@ _structure(
     infer=_required_type,
     inspects=2,
     reference=_require,
+    moves_data=True,
 )
 
 CALLEE = {"call": "to_apply", "fusion": "calls"}
 """For each op that just calls a function, the attribute that names it."""
 
 
-def _call(name: str, doc: str, **attributes: Attribute) -> None:
+def _call(name: str, doc: str, attributes: Mapping[str, Attribute], **fields: Any) -> None:
     _structure(
         name,
         doc,
@@ -120,17 +144,21 @@ def _call(name: str, doc: str, **attributes: Attribute) -> None:
         attributes={**attributes, CALLEE[name]: FUNCTION},
         infer=lambda ctx: ctx.need_arguments(ctx[CALLEE[name]], ctx.types),
         reference=lambda ctx, *values: Jump(ctx[CALLEE[name]], values),
+        **fields,
     )
 
 
-_call("call", "Call a function.")
+_call("call", "Call a function.", {}, runs_callees=True)
 _call(
     "fusion",
     "Call a function that is meant to become one kernel. Ours say which nodes lead its nests, and "
     "how many rows those share.",
-    kind=Attribute(Form.WORD, "kLoop"),
-    nests=Attribute(Form.NAME_LISTS, ()),
-    rows=Attribute(Form.SIZES, ()),
+    {
+        "kind": Attribute(Form.WORD, "kLoop"),
+        "nests": Attribute(Form.NAME_LISTS, ()),
+        "rows": Attribute(Form.SIZES, ()),
+    },
+    moves_data=True,
 )
 
 
@@ -149,6 +177,8 @@ _structure(
     attributes={"kernel": FUNCTION},
     infer=_launch_type,
     reference=lambda ctx, *values: ctx.launch(ctx["kernel"], *values),
+    flops=None,
+    moves_data=True,
 )
 
 
@@ -173,6 +203,7 @@ _structure(
     attributes={"condition": FUNCTION, "body": FUNCTION},
     infer=_while_type,
     reference=_while,
+    runs_callees=True,
 )
 
 
@@ -215,4 +246,5 @@ _structure(
     infer=_conditional_type,
     inspects=1,
     reference=_conditional,
+    runs_callees=True,
 )

@@ -10,7 +10,9 @@ from tensorglass.ir.dtypes import Array
 from tensorglass.ir.sizes import Index, Shape, Size
 from tensorglass.primitives.attributes import Attribute, Form
 from tensorglass.primitives.context import OpContext
-from tensorglass.primitives.movement import Padding, padded_shape
+from tensorglass.primitives.costing import CostContext
+from tensorglass.primitives.footprints import Progression
+from tensorglass.primitives.movement import Padding, padded_shape, unpadded_axes
 
 WINDOW = Attribute(Form.WINDOW, {})
 
@@ -51,6 +53,17 @@ class Window:
         """The index in the padded tensor of an element of the window at a position."""
         each = zip(position, offset, self.strides, self.dilations, strict=True)
         return tuple(at * step + within * gap for at, within, step, gap in each)
+
+    def taps(self, ctx: CostContext) -> list[Progression]:
+        """The offsets in the padded tensor of the elements of the first window, along each axis."""
+        each_axis = zip(self.shape, self.dilations, strict=True)
+        return [Progression.whole(ctx.size(size)).scaled(dilation) for size, dilation in each_axis]
+
+    def covered(self, ctx: CostContext, positions: Sequence[Progression], shape: Sequence[int]) -> list[Progression]:
+        """The elements of a tensor, along each axis, that the windows at some positions cover."""
+        each_axis = zip(positions, self.strides, self.taps(ctx), strict=True)
+        padded = [position.scaled(stride).plus(taps) for position, stride, taps in each_axis]
+        return unpadded_axes(ctx, padded, shape, self.padding)
 
     def slide(self, padded: Array, positions: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Array]]:
         """For each offset in the window, its element at every position. The window covers the last axes."""

@@ -1,273 +1,319 @@
-"""What one node costs, as far as the program says: arithmetic, and bytes to and from memory."""
+"""The FLOPs and the memory traffic of each node, from the cost rules in the records of the ops.
 
-import math
-import re
-from collections.abc import Hashable, Mapping, Sequence
+Inside a kernel, demand is propagated backwards from the results: each op's `reads` rule says which part of its
+operands the wanted part of its result needs. So only elements that are touched count, each of them once. A composite
+and a foreign op cost what their decompositions would as one kernel.
+"""
+
+from collections.abc import Container, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 from tensorglass.explore.measures import Ruler
-from tensorglass.formats.hlo.attributes import read_attribute
+from tensorglass.explore.stats import xla_ops
 from tensorglass.importers.dialects import is_foreign
 from tensorglass.importers.regions import Overview
-from tensorglass.infer.checker import verify_use
-from tensorglass.ir.attributes import Verbatim, references_in
+from tensorglass.ir.attributes import references_in
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nodes import Function, Node
-from tensorglass.ir.types import TensorType
-from tensorglass.matching.matches import match
-from tensorglass.matching.value_patterns import constant_data
-from tensorglass.passes.legalize import target_of
+from tensorglass.ir.nodes import Function, Node, parameter, post_order
+from tensorglass.ir.sizes import Size
+from tensorglass.ir.types import Type, tensors_in
 from tensorglass.primitives import OPS
-from tensorglass.primitives.context import OpContext, pick
+from tensorglass.primitives.context import OpContext
+from tensorglass.primitives.costing import CostContext
+from tensorglass.primitives.footprints import NOTHING, Footprint, union
 from tensorglass.primitives.op import Category
-from tensorglass.primitives.opaque import COLLECTIVES
-from tensorglass.primitives.products import convolution_axes
-from tensorglass.primitives.windows import Window
 
-PASSES_ON = {"tuple", "get-tuple-element", "bitcast", "opt-barrier", "add-dependency", "domain", "after-all"}
-"""These give the very memory that they are given."""
-_TOUCHES_NOTHING = {*PASSES_ON, "parameter", "constant", "call", "while", "conditional", "if", "match"}
-_TOUCHES_NOTHING |= {"closure", "apply", "construct"}
-_READS_A_PART = {"slice", "dynamic-slice", "gather"}
-_NO_ARITHMETIC = {*PASSES_ON, "concatenate", "dynamic-update-slice", "get-dimension-size", "partition-id", "replica-id"}
-_NO_ARITHMETIC |= {"infeed", "outfeed", "dynamic-reshape", "set-dimension-size", *COLLECTIVES}
-_PER_ELEMENT = {
-    "cumulate": 1,
-    "batch-norm-inference": 4,
-    "batch-norm-training": 8,
-    "batch-norm-grad": 10,
-    "rng-bit-generator": 0,
-}
-_REMARKS = {"Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", "annotate_device_placement", "SetBound"}
-_REMARKS |= {"SPMDFullToShardShape", "SPMDShardToFullShape", "AssumeGatherIndicesInBound", "Noop"}
-"""Custom calls that tell XLA something about a value, and leave it as it is."""
-_TOUCHES_NOTHING_IN_XLA = {
-    *_REMARKS,
-    "AllocateBuffer",
-    "ConcatBitcast",
-    "PrepareAsyncCallStart",
-    "PrepareAsyncCallDone",
-}
-_NO_ARITHMETIC_IN_XLA = {*_TOUCHES_NOTHING_IN_XLA, "MoveToHost", "MoveToDevice", "SliceToDynamic", "PadToStatic"}
-_CUDNN_CONVOLUTIONS = {
-    "__cudnn$convForward": (0, 1, 2),
-    "__cudnn$convBiasActivationForward": (0, 1, 2),
-    "__cudnn$convBackwardInput": (2, 1, 0),
-    "__cudnn$convBackwardFilter": (0, 2, 1),
-}
-"""Each has the attributes of the forward convolution. These are the positions of that one's input, kernel and result
-among the first two operands and the result."""
+PASSES_ON = {name for name, op in OPS.items() if op.aliases} | xla_ops.ALIASING
+"""The ops whose result is the very memory of their operands."""
+
+Demand = Footprint | None
+"""The part of a value that is wanted. None is all of it, which is by far the commonest and needs no arithmetic."""
+Demands = dict[Node, list[Footprint] | None]
+"""For each node, the parts that its users so far want, or None once any wants all of it."""
 
 
-def is_remark(node: Node) -> bool:
-    return node.op == "custom-call" and len(node.operands) == 1 and target_of(node) in _REMARKS
+class NodeCost(NamedTuple):
+    """What one run of a node takes. A multiply-add is two FLOPs, and any other op on an element is one."""
+
+    flops: int
+    bytes_moved: int
 
 
-def collective_kind(node: Node) -> str | None:
-    """An asynchronous one counts where it starts."""
-    return kind if (kind := node.op.removesuffix("-start")) in COLLECTIVES else None
+class _Work(NamedTuple):
+    """What the wanted part of one node's result takes."""
+
+    flops: int | None
+    """None if it is not known."""
+    reads: Sequence[Demand] = ()
+    """Of the first operands. Any others are read whole."""
+    writes: Demand = None
+
+
+_FREE = NodeCost(0, 0)
+_UNKNOWN = _Work(None)
+_NEVER_STORED = ("broadcast", "iota", "size")
 
 
 def callees_of(node: Node, module: Module) -> list[Function]:
+    """The functions that a node's attributes refer to."""
     return [module.functions[name] for name in references_in(node.attributes) if name in module.functions]
 
 
 def runs_callees(node: Node) -> bool:
-    """Whether its functions run as programs, rather than as the inside of a kernel."""
-    if node.op not in OPS and "." in node.op:  # a foreign op with subgraphs, or one that the model defines
+    """Whether a node runs its functions as programs, rather than as the inside of a kernel."""
+    if op := OPS.get(node.op):
+        return op.runs_callees
+    if "." in node.op:  # a foreign op with subgraphs, or one that the model defines
         return bool(references_in(node.attributes))
-    return node.op in ("call", "while", "conditional", "if", "match", "closure", "async-start", "call-start")
+    return node.op in xla_ops.ASYNCHRONOUS_CALLS
 
 
 class Costs:
+    """The costs of the nodes of one module. Those that control flow runs are not included in its own."""
+
     def __init__(self, module: Module, ruler: Ruler) -> None:
-        self.module, self.ruler = module, ruler
-        self._formulas: dict[Hashable, int | None] = {}
-        self._inside: dict[Function, int] = {}
+        self.module = module
+        self.ruler = ruler
         self.unknown: dict[Node, None] = {}
-        """Those that were met, whose arithmetic is not known and counts as none."""
+        """The nodes met so far whose arithmetic is not known, and counts as none."""
+        self._kernels: dict[Function, NodeCost] = {}
+        self._works: dict[Hashable, _Work] = {}
+        self._well_typed: dict[Hashable, bool] = {}
+        self._kept: list[Node] = []
+        """Keeps alive the types whose identities are in the keys above."""
         self._expansions: Mapping[Node, Sequence[Node]] = {}
-        with suppress(Error):  # then its ops are unknown
-            self._expansions = Overview(module).primitives() if is_foreign(module) else {}
+        if is_foreign(module):
+            with suppress(Error):  # then its ops are unknown
+                self._expansions = Overview(module).primitives()
 
     def flops(self, node: Node) -> int:
-        """Any op on an element counts as one, and a multiply-add as two. A fusion includes all inside it."""
-        category = OPS[node.op].category if node.op in OPS else None
-        if category is None and node in self._expansions:
-            return self._foreign_flops(node)
-        if node.op in ("fusion", "fusion-start"):
-            return sum(map(self._flops_inside, callees_of(node, self.module)))
-        if category is Category.ELEMENTWISE:
-            return self.ruler.elements(node.type)
-        if category in (Category.VIEW, Category.STRUCTURE) or node.op in _NO_ARITHMETIC:
-            flops = None if node.op == "launch" else 0
-        elif category is None:
-            flops = 0 if node.op.endswith(("-start", "-update", "-done")) else self._declared(node)
-        else:
-            key = node.op, id(node.attributes), id(node.type), *(id(x.type) for x in node.operands)
-            flops = (
-                self._formulas[key] if key in self._formulas else self._formulas.setdefault(key, self._checked(node))
-            )
-        if flops is None:
-            self.unknown[node] = None
-        return flops or 0
-
-    def _foreign_flops(self, node: Node) -> int:
-        if runs_callees(node):
-            return 0
-        if any(runs_callees(made) for made in self._expansions[node]):
-            self.unknown[node] = None
-        return sum(map(self.flops, self._expansions[node]))
-
-    def _foreign_bytes(self, node: Node) -> int:
-        """As if all its primitives were one kernel."""
-        made = set(self._expansions[node])
-        if runs_callees(node) or all(x.op in ("reshape", "tuple", "get-tuple-element") for x in made):
-            return 0
-        read = {x: [y for y in made if x in y.operands] for user in made for x in user.operands if x not in made}
-        stored = (pair for pair in read.items() if pair[0].op not in ("broadcast", "iota", "size"))
-        return self.ruler.bytes(node.type) + sum(self._read(*pair) for pair in stored)
-
-    def _flops_inside(self, function: Function) -> int:
-        if function not in self._inside:
-            self._inside[function] = 0  # in case it calls itself
-            self._inside[function] = sum(self.flops(node) for node in function.nodes if node.operands)
-        return self._inside[function]
-
-    def _checked(self, node: Node) -> int | None:
-        ctx = OpContext(node, self.module)
-        try:
-            verify_use(node, ctx)
-            if node.op in ("dot", "convolution", "reduce", "reduce-window", "select-and-scatter", "sort", "topk"):
-                ctx.op.infer(ctx)
-            return self._formula(ctx) if isinstance(ctx.tensors[0], TensorType) else None
-        except (Error, IndexError):  # it is ill typed
-            return None
-
-    def _formula(self, ctx: OpContext) -> int | None:
-        name, size, count = ctx.op.name, self.ruler.size, self.ruler.elements(ctx.node.type)
-        first, last = (self.ruler.elements(ctx.tensors[position]) for position in (0, -1))
-        combiner = sum(map(self._flops_inside, callees_of(ctx.node, self.module)))
-        match name:
-            case "dot" | "scaled-dot":
-                return 2 * count * math.prod(map(size, pick(ctx.tensors[0].shape, ctx["lhs_contracting_dims"])))
-            case "convolution":
-                return self._convolution(ctx)
-            case "reduce" | "reduce-window" | "sort":
-                return count * size(ctx.op.steps(ctx)) * combiner
-            case "topk":
-                return first * size(ctx.op.steps(ctx))
-            case "select-and-scatter":
-                return self.ruler.elements(ctx.tensors[1]) * math.prod(map(size, Window(ctx).shape))
-            case "scatter":
-                return last * combiner
-            case "fft":
-                return round(5 * max(first, count) * math.log2(max(1, math.prod(ctx["fft_length"]))))
-            case "cholesky" | "triangular-solve":
-                return count * size(ctx.tensors[0].shape[-1]) // (3 if name == "cholesky" else 1)
-        return _PER_ELEMENT[name] * first if name in _PER_ELEMENT else None
-
-    def _convolution(self, ctx: OpContext) -> int:
-        """Products with padding, or with the holes of a dilated input, do not count."""
-        (image_axes, kernel_axes, _), window, size = convolution_axes(ctx), Window(ctx), self.ruler.size
-        batch, _, *extents = map(size, pick(ctx.tensors[0].shape, image_axes))
-        outputs, inputs, *taps = map(size, pick(ctx.tensors[1].shape, kernel_axes))
-        total = 2 * batch // ctx["batch_group_count"] * outputs * inputs
-        each = zip(
-            extents, taps, window.positions(extents), window.strides, window.dilations, window.padding, strict=True
-        )
-        for extent, count, positions, stride, dilation, (low, _, holes) in each:
-            # Taps and positions play the same part, so go through whichever are fewer.
-            (few, gap), (many, step) = sorted([(count, dilation), (size(positions), stride)])
-            total *= sum(_hits(at * gap - size(low), step, many, extent, size(holes) + 1) for at in range(few))
-        return int(total)
-
-    def _of_cudnn(self, node: Node, order: Sequence[int]) -> int | None:
-        if len(node.operands) < 2:
-            return None
-        types = [node.operands[0].type, node.operands[1].type, (*node.type.parts, node.type)[0]]
-        image, kernel, result = (Node("parameter", type=types[position]) for position in order)
-        given = ((name, node.attributes.get(name)) for name in OPS["convolution"].attributes)
-        attributes = {name: read_attribute("convolution", name, x.text) for name, x in given if isinstance(x, Verbatim)}
-        return self._checked(Node("convolution", (image, kernel), attributes, result.type))
-
-    def _declared(self, node: Node) -> int | None:
-        """A custom call may say what it costs, or that it is a matrix product or a convolution."""
-        if (target := target_of(node)) in _NO_ARITHMETIC_IN_XLA:
-            return 0
-        if target in _CUDNN_CONVOLUTIONS:
-            return self._of_cudnn(node, _CUDNN_CONVOLUTIONS[target])
-        settings = getattr(node.attributes.get("backend_config"), "text", "").replace("\\", "")
-        if found := re.search(r'"cost_estimate":\s*\{[^}]*"flops":\s*"?(\d{1,30})', settings):
-            return int(found[1])
-        found = re.search(r'"lhs_contracting_dimensions":\s*\[([\d", ]*)\]', settings)
-        if not (found and node.operands and isinstance(left := node.operands[0].type, TensorType)):
-            return None
-        summed = [x for axis, x in enumerate(left.shape) if str(axis) in re.findall(r"\d+", found[1])]
-        return 2 * self.ruler.elements(node.type) * math.prod(map(self.ruler.size, summed))
+        return self.of(node).flops
 
     def bytes_moved(self, node: Node) -> int:
-        """As if each operand were read once and each result written once, and nothing stayed in a cache."""
-        if node.op in _TOUCHES_NOTHING or node.op.endswith(("-update", "-done", "async-start", "call-start")):
-            return 0
-        if node.op == "custom-call" and target_of(node) in _TOUCHES_NOTHING_IN_XLA:
-            return 0
-        if node.op not in OPS and node in self._expansions:
-            return self._foreign_bytes(node)
-        callees = callees_of(node, self.module) if node.op == "fusion" else ()
-        if not callees:
-            return self._written(node) + sum(self._read(x, [node]) for x in dict.fromkeys(node.operands))
-        function = callees[0]
-        users: dict[Node, list[Node]] = {parameter: [] for parameter in function.parameters}
-        for inner in function.nodes:
-            for operand in inner.operands:
-                if operand in users:
-                    users[operand].append(inner)
+        return self.of(node).bytes_moved
+
+    def of(self, node: Node) -> NodeCost:
+        """The cost of a node that runs as a kernel: each touched element is read once, and each result written once."""
+        op = OPS.get(node.op)
+        if op is None and node in self._expansions:
+            return self._of_foreign(node)
+        if node.op == "fusion" and (callees := callees_of(node, self.module)):
+            return self.of_kernel(callees[0])
+        if node.op in PASSES_ON or not (op.moves_data if op else xla_ops.moves_data(node)):
+            return _FREE
+        work = self._work(node, None)
+        moved = self._bytes(node.type, work.writes)
+        if work.reads:
+            demands: Demands = {}
+            self._demand_operands(demands, node, work.reads)
+            moved += self._bytes_read(demands)
+        else:
+            for operand in set(node.operands):
+                moved += self.ruler.bytes(operand.type)
+        return NodeCost(self._counted(node, work), moved)
+
+    # Kernels
+
+    def of_kernel(self, function: Function) -> NodeCost:
+        """The cost of a function whose nodes all run as one kernel."""
+        if function not in self._kernels:
+            self._kernels[function] = _FREE  # in case it calls itself
+            self._kernels[function] = self._of_kernel(function)
+        return self._kernels[function]
+
+    def _of_kernel(self, function: Function) -> NodeCost:
         results = function.result.operands if function.result.op == "tuple" else [function.result]
-        return sum(map(self._written, results)) + sum(self._read(*pair) for pair in users.items())
+        demands: Demands = {}
+        in_place: set[Node] = set()
+        written = 0
+        for result in results:
+            if updates := _updates_in_place(result):
+                in_place.update(updates)
+            else:
+                demands[result] = None
+                written += self.ruler.bytes(result.type)
+        for update in in_place:
+            demands[update] = None
+            written += self._bytes(update.type, self._work(update, None).writes)
+        flops = self._propagate(function.nodes, demands, in_place)
+        inputs = {node: wanted for node, wanted in demands.items() if node.op == "parameter"}
+        return NodeCost(flops, written + self._bytes_read(inputs))
 
-    def _written(self, node: Node) -> int:
-        is_update = node.op == "dynamic-update-slice" and len(node.operands) > 1
-        return self.ruler.bytes(node.operands[1].type if is_update else node.type)
+    def _of_foreign(self, node: Node) -> NodeCost:
+        if runs_callees(node):
+            return _FREE
+        primitives = self._expansions[node]
+        if any(map(runs_callees, primitives)):
+            self.unknown[node] = None
+        used = {operand for primitive in primitives for operand in primitive.operands}
+        demands: Demands = {primitive: None for primitive in primitives if primitive not in used}
+        flops = self._propagate(primitives, demands)
+        if all(primitive.op == "reshape" or primitive.op in PASSES_ON for primitive in primitives):
+            return NodeCost(flops, 0)
+        stored = {source: wanted for source, wanted in demands.items() if source.op not in _NEVER_STORED}
+        return NodeCost(flops, self.ruler.bytes(node.type) + self._bytes_read(stored))
 
-    def _read(self, operand: Node, users: Sequence[Node]) -> int:
-        whole, parts = self.ruler.bytes(operand.type), 0
-        for user in users:
-            if user.operands[0] is not operand or not (user.op in _READS_A_PART or user.op == "dynamic-update-slice"):
-                return whole
-            parts += self.ruler.bytes(user.type) if user.op in _READS_A_PART else 0
-        return min(whole, parts)
+    def _propagate(self, nodes: Sequence[Node], demands: Demands, in_place: Container[Node] = ()) -> int:
+        """Move the demands on some nodes back to the values that those read, and return the FLOPs on the way."""
+        flops = 0
+        for node in reversed(nodes):
+            if not node.operands or node not in demands:
+                continue
+            wanted = _merged(demands.pop(node))
+            work = self._work(node, wanted)
+            flops += self._counted(node, work)
+            self._demand_operands(demands, node, work.reads)
+            if work.writes is not None and node not in in_place:
+                # What it does not overwrite comes from the operands that it updates.
+                for operand in _updated_operands(node):
+                    self._demand(demands, operand, wanted)
+        return flops
+
+    def _demand_operands(self, demands: Demands, node: Node, reads: Sequence[Demand]) -> None:
+        for operand, wanted in zip(node.operands, reads, strict=False):
+            self._demand(demands, operand, wanted)
+        for operand in node.operands[len(reads) :]:
+            demands[operand] = None
+
+    def _demand(self, demands: Demands, node: Node, wanted: Demand) -> None:
+        if wanted is None or wanted.elements >= self.ruler.elements(node.type):
+            demands[node] = None
+        elif wanted.elements:
+            parts = demands.setdefault(node, [])
+            if parts is not None:
+                parts.append(wanted)
+
+    def _bytes_read(self, demands: Demands) -> int:
+        return sum(self._bytes(node.type, _merged(parts)) for node, parts in demands.items())
+
+    def _bytes(self, type: Type, part: Demand) -> int:
+        whole = self.ruler.bytes(type)
+        if part is None or not whole:
+            return whole
+        return min(whole, whole * part.elements // self.ruler.elements(type))
+
+    # Single ops
+
+    def _counted(self, node: Node, work: _Work) -> int:
+        if work.flops is None:
+            self.unknown[node] = None
+        return work.flops or 0
+
+    def _work(self, node: Node, wanted: Demand) -> _Work:
+        op = OPS.get(node.op)
+        if node.op in ("fusion", "fusion-start"):
+            return _Work(sum(self.of_kernel(callee).flops for callee in callees_of(node, self.module)))
+        if op is None:
+            return _Work(xla_ops.flops(node, self.ruler, lambda primitive: self._work(primitive, None).flops))
+        if wanted is None and node.op in xla_ops.BOOKKEEPING:
+            return _Work(0)
+        if wanted is None and isinstance(op.flops, int) and not op.reads_sparsely:
+            return _Work(op.flops and op.flops * self.ruler.elements(node.type))
+        key = _signature(node)
+        if (key, wanted) in self._works:
+            return self._works[key, wanted]
+        work = self._by_rules(node, wanted, key)
+        if not any(read and read.picked_by for read in work.reads):  # those are for this node's operands alone
+            self._works[key, wanted] = work
+        return work
+
+    def _by_rules(self, node: Node, wanted: Demand, key: Hashable) -> _Work:
+        ctx = _MeasuredNode(node, self)
+        op = ctx.op
+        if key not in self._well_typed:
+            self._well_typed[key] = _is_well_typed(ctx)
+            self._kept.append(node)
+        if not self._well_typed[key]:
+            return _Work(0) if op.flops == 0 or node.op in xla_ops.BOOKKEEPING else _UNKNOWN
+        if op.decompose and op.flops is None:
+            work = self._by_decomposition(node, wanted)
+            return work._replace(flops=0) if node.op in xla_ops.BOOKKEEPING else work
+        wanted = wanted or Footprint.whole([ctx.size(size) for size in _shape_of(node.type)])
+        if isinstance(op.flops, int):
+            flops: int | None = op.flops * wanted.elements
+        else:
+            flops = op.flops(ctx, wanted) if op.flops else None
+        reads = op.reads(ctx, wanted) if op.reads and wanted.elements else ()
+        return _Work(flops, reads, op.writes(ctx) if op.writes else None)
+
+    def _by_decomposition(self, node: Node, wanted: Demand) -> _Work:
+        decompose = OPS[node.op].decompose
+        assert decompose
+        inputs = tuple(parameter(number, operand.type) for number, operand in enumerate(node.operands))
+        try:
+            result = decompose(OpContext(replace(node, operands=inputs), self.module), *inputs)
+        except Error:
+            return _UNKNOWN
+        demands: Demands = {}
+        self._demand(demands, result, wanted)
+        flops = self._propagate(list(post_order([result])), demands)
+        return _Work(flops, [_merged(demands[each]) if each in demands else NOTHING for each in inputs])
 
 
-def _hits(start: int, step: int, count: int, extent: int, spacing: int) -> int:
-    """How many of `count` places, from `start` on, fall on one of `extent` elements that lie `spacing` apart from 0."""
-    first, last = max(0, -(start // step)), min(count - 1, ((extent - 1) * spacing - start) // step)
-    common = math.gcd(step, spacing)
-    if start % common:
-        return 0
-    period = spacing // common
-    hit = -start // common * pow(step // common, -1, period)
-    return max(0, (last - hit) // period - (first - 1 - hit) // period)
+class _MeasuredNode(CostContext):
+    def __init__(self, node: Node, costs: Costs) -> None:
+        super().__init__(node, costs.module)
+        self._costs = costs
+
+    def size(self, size: Size) -> int:
+        return self._costs.ruler.size(size)
+
+    def flops_of(self, function: Function) -> int:
+        return self._costs.of_kernel(function).flops
 
 
-def trip_count(node: Node, module: Module) -> int | None:
-    """Of a `while`: what XLA has noted, or what a counter that steps from a constant to a constant shows."""
-    settings = getattr(node.attributes.get("backend_config"), "text", "")
-    if found := re.search(r"known_trip_count\W+n\W+(\d{1,18})", settings):
-        return int(found[1])
-    condition, body = (module.functions.get(getattr(node.attributes.get(x), "name", "")) for x in ("condition", "body"))
-    test = condition and match(
-        "compare(get-tuple-element(parameter, index=$at), $end=constant, direction=LT)", condition
-    )
-    if not (test and body and node.operands and type(at := test["at"]) is int and at >= 0):
+def _merged(parts: list[Footprint] | None) -> Demand:
+    if parts is None:
         return None
-    start = match(f"tuple & operand({at}, through($start=constant, copy))", node.operands[0])
-    step = match(f"tuple & operand({at}, add(get-tuple-element(parameter, index={at}), $step=constant))", body)
-    if not (start and step):
-        return None
-    numbers = [constant_data(x) for x in (start["start"], test["end"], step["step"])]
-    if not all(x is not None and not x.shape and x.dtype.kind in "iu" for x in numbers):
-        return None
-    first, end, stride = (int(x) for x in numbers if x is not None)
-    return max(0, -((first - end) // stride)) if stride > 0 else None
+    return parts[0] if len(parts) == 1 else union(parts)
+
+
+def _shape_of(type: Type) -> Sequence[Size]:
+    """The shape of a tensor, or of the first in a tuple."""
+    return next((tensor.shape for tensor in tensors_in(type)), ())
+
+
+def _signature(node: Node) -> Hashable:
+    """All that a node's cost rules depend on. Types go by identity, since a dump shares them among many nodes."""
+    values = (node.attributes.get(name) for name in OPS[node.op].attributes)
+    attributes = tuple(tuple(value.items()) if isinstance(value, dict) else value for value in values)
+    try:
+        hash(attributes)
+    except TypeError:  # they are malformed
+        return node
+    return node.op, attributes, id(node.type), *(id(operand.type) for operand in node.operands)
+
+
+def _is_well_typed(ctx: OpContext) -> bool:
+    """Whether cost rules can rely on a node. A dump is not checked before it is counted."""
+    try:
+        ctx.verify_use()
+        if ctx.op.category is Category.ELEMENTWISE:
+            return True  # its rules hold for any types, and a dump may mix precisions
+        return len(_shape_of(ctx.op.infer(ctx))) == len(_shape_of(ctx.node.type))
+    except Error:
+        return False
+
+
+def _updated_operands(node: Node) -> Sequence[Node]:
+    op = OPS.get(node.op)
+    return node.operands[: op.updates(OpContext(node))] if op and op.writes else ()
+
+
+def _updates_in_place(result: Node) -> set[Node]:
+    """The updates that a result of a kernel consists of, if they work on a parameter's own memory. Otherwise none."""
+    updates = set()
+    waiting = {result}
+    while waiting:
+        node = waiting.pop()
+        if updated := _updated_operands(node):
+            updates.add(node)
+            waiting.update(updated)
+        elif node.op in ("bitcast", "reshape", "get-tuple-element"):
+            waiting.update(node.operands)
+        elif node.op != "parameter":
+            return set()
+    return updates

@@ -1,0 +1,116 @@
+"""How often each function of a module runs, from the trip counts of loops and the costs of branches."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from tensorglass.explore.stats.costs import callees_of, runs_callees
+from tensorglass.explore.stats.xla_ops import attribute_text
+from tensorglass.ir.attributes import Reference
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nodes import Function, Node
+from tensorglass.matching.matches import match
+from tensorglass.matching.value_patterns import constant_data
+
+_UNKNOWN_TRIPS = "A loop whose trip count is not known counts once"
+
+
+class RunCounts:
+    """The functions that one run of a module's entry runs as programs, and what had to be assumed to count them."""
+
+    def __init__(self, module: Module, own_flops: Callable[[Function], int]) -> None:
+        self.module = module
+        self.assumptions = Counter[str]()
+        """Each as a sentence, with the number of places where it was made."""
+        self._flops: dict[Function, int] = {}
+        """For each function so far, with all that it calls."""
+        self._callers: dict[Function, list[Node]] = {}
+        order = self._callees_first()
+        calls: dict[Function, list[tuple[Function, int]]] = {}
+        for function in order:
+            calls[function] = [call for node in self._callers[function] for call in self._calls_of(node)]
+            called = sum(self._flops.get(callee, 0) * times for callee, times in calls[function])
+            self._flops[function] = own_flops(function) + called
+        runs = Counter({module.entry: 1})
+        self.runs: dict[Function, int] = {}
+        """How often each function runs, callers first. Recursive calls are left out."""
+        for function in reversed(order):
+            self.runs[function] = runs[function]
+            for callee, times in calls[function]:
+                runs[callee] += self.runs[function] * times
+
+    def _callees_first(self) -> list[Function]:
+        def visit(function: Function) -> tuple[Function, Iterator[Function]]:
+            callers = self._callers[function] = list(filter(runs_callees, function.nodes))
+            return function, (callee for node in callers for callee in callees_of(node, self.module))
+
+        order = []
+        stack = [visit(self.module.entry)]
+        while stack:
+            function, callees = stack[-1]
+            if unvisited := next((callee for callee in callees if callee not in self._callers), None):
+                stack.append(visit(unvisited))
+            else:
+                stack.pop()
+                order.append(function)
+        return order
+
+    def _calls_of(self, node: Node) -> list[tuple[Function, int]]:
+        """The functions that one run of a node calls, and how often."""
+        callees = callees_of(node, self.module)
+        if any(callee not in self._flops for callee in callees):
+            self.assumptions["A recursive function counts once"] += 1
+        if node.op == "while":
+            return self._calls_of_loop(node, callees)
+        if node.op in ("onnx.Loop", "onnx.Scan"):
+            self.assumptions[_UNKNOWN_TRIPS] += 1
+        if node.op == "closure":
+            self.assumptions["A closure counts once, where it is made"] += 1
+        if len(callees) > 1:
+            self.assumptions["A conditional counts as its costliest branch"] += 1
+            callees = [max(callees, key=lambda callee: self._flops.get(callee, 0))]
+        return [(callee, 1) for callee in callees]
+
+    def _calls_of_loop(self, loop: Node, callees: list[Function]) -> list[tuple[Function, int]]:
+        trips = trip_count(loop, self.module)
+        if trips is None:
+            self.assumptions[_UNKNOWN_TRIPS] += 1
+            return [(callee, 1) for callee in callees]
+        body = callee_named(loop, "body", self.module)
+        # The condition runs once more than the body, when it fails.
+        return [(callee, trips if callee is body else trips + 1) for callee in callees]
+
+
+def callee_named(node: Node, attribute: str, module: Module) -> Function | None:
+    """The function that one attribute of a node refers to, if the module has it."""
+    reference = node.attributes.get(attribute)
+    return module.functions.get(reference.name) if isinstance(reference, Reference) else None
+
+
+def trip_count(loop: Node, module: Module) -> int | None:
+    """The rounds of a `while`: what XLA has noted, or what a counter that steps from a constant to a constant shows."""
+    if noted := re.search(r"known_trip_count\W+n\W+(\d{1,18})", attribute_text(loop, "backend_config")):
+        return int(noted[1])
+    condition = callee_named(loop, "condition", module)
+    body = callee_named(loop, "body", module)
+    if not (condition and body and loop.operands):
+        return None
+    test = match("compare(get-tuple-element(parameter, index=$at), $end=constant, direction=LT)", condition)
+    if not test or type(test["at"]) is not int or test["at"] < 0:
+        return None
+    at = test["at"]
+    initial = match(f"tuple & operand({at}, through($start=constant, copy))", loop.operands[0])
+    increment = match(f"tuple & operand({at}, add(get-tuple-element(parameter, index={at}), $step=constant))", body)
+    if not (initial and increment):
+        return None
+    start, end, step = map(_integer, (initial["start"], test["end"], increment["step"]))
+    if start is None or end is None or step is None or step <= 0:
+        return None
+    return max(0, -((start - end) // step))
+
+
+def _integer(constant: Node) -> int | None:
+    data = constant_data(constant)
+    if data is None or data.shape or data.dtype.kind not in "iu":
+        return None
+    return int(data)

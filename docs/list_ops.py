@@ -25,6 +25,7 @@ KINDS = {
 
 
 def dtype_lines():
+    """The table of the dtypes of each kind."""
     yield from ["| Kind | Dtypes |", "|---|---|"]
     for kind, name in KINDS.items():
         yield f"| {name} | {', '.join(dtype.name for dtype in DTYPES.values() if dtype.kind is kind)} |"
@@ -32,25 +33,30 @@ def dtype_lines():
 
 
 def kinds_of(op):
-    return "all" if op.kinds == Kind.DATA else ", ".join(name for kind, name in KINDS.items() if kind in op.kinds)
+    if op.kinds == Kind.DATA:
+        return "all"
+    return ", ".join(name for kind, name in KINDS.items() if kind in op.kinds)
+
+
+def attributes_of(op):
+    names = []
+    for name, attribute in op.attributes.items():
+        names.append(f"`{name}`" if attribute.default is REQUIRED else f"[`{name}`]")
+    return ", ".join(names)
 
 
 def row(op):
-    names = [f"`{name}`" if x.default is REQUIRED else f"[`{name}`]" for name, x in op.attributes.items()]
-    return (
-        f"| `{op.name}` | {'any' if op.arity is None else op.arity} | {kinds_of(op)} | {', '.join(names)} | {op.doc} |"
-    )
+    operands = "any" if op.arity is None else op.arity
+    return f"| `{op.name}` | {operands} | {kinds_of(op)} | {attributes_of(op)} | {op.doc} |"
 
 
 def page():
+    """The text of `ops.md`: a table for each category."""
     lines = [INTRODUCTION, *dtype_lines()]
     ordered = sorted(OPS.values(), key=lambda op: (op.category.value, op.name))
     for category, ops in groupby(ordered, lambda op: op.category):
-        lines += [
-            f"## {category.name.capitalize()}\n",
-            "| Op | Operands | Dtypes | Attributes | Result |",
-            "|---|---|---|---|---|",
-        ]
+        title = category.name.capitalize().replace("_", "-")
+        lines += [f"## {title}\n", "| Op | Operands | Dtypes | Attributes | Result |", "|---|---|---|---|---|"]
         lines += [*map(row, ops), ""]
     return "\n".join(lines)
 

@@ -33,6 +33,7 @@ class Form(Enum):
     LITERAL = "the data of a constant"
 
     def admits(self, value: Any) -> bool:
+        """Whether a value has this form."""
         match self:
             case Form.FLAG:
                 return isinstance(value, bool)
@@ -86,14 +87,18 @@ def _is_window_field(field: tuple[str, Any]) -> bool:
     name, value = field
     if name not in WINDOW_FIELDS:
         return False
-    return _is_table(value, 2) if name == "pad" else (Form.SIZES if name == "size" else Form.INTEGERS).admits(value)
+    form = {"pad": Form.PAIRS, "size": Form.SIZES}.get(name, Form.INTEGERS)
+    return form.admits(value)
 
 
 REQUIRED: Any = object()
+"""The default of an attribute that must be given."""
 
 
 @dataclass(frozen=True)
 class Attribute:
+    """The declaration of one attribute: its form, its default, and for a word the values that it may have."""
+
     form: Form
     default: Any = REQUIRED
     choices: tuple[str, ...] = ()

@@ -29,7 +29,7 @@ from tensorglass.primitives.op import OPS
 
 @dataclass(frozen=True)
 class Condition:
-    """`low <= high`, which a node needs but which depends on the sizes that the program is called with."""
+    """A guard `low <= high` that a node needs, and that only the sizes of a call can decide."""
 
     low: Size
     high: Size
@@ -38,7 +38,11 @@ class Condition:
 
 
 class OpContext:
-    """Type rules state what they need through its `need` methods, which raise an `Error` if it is false."""
+    """A node as the rules of its op see it. `ctx[name]` is an attribute, with its default and its functions resolved.
+
+    A type rule states its requirements through the `need` methods, which raise an `Error` for one that is false.
+    What cannot be decided about symbolic sizes is collected in `conditions`.
+    """
 
     def __init__(self, node: Node, module: Module | None = None) -> None:
         self.node = node
@@ -82,6 +86,7 @@ class OpContext:
 
     @property
     def result(self) -> TensorType:
+        """The type of the result, for an op that gives one tensor."""
         if not isinstance(self.declared, TensorType):
             raise self.error(f"gives a tensor, not {self.declared}")
         return self.declared
@@ -90,11 +95,12 @@ class OpContext:
         return Error(f"{self.op.name} {complaint}")
 
     def need(self, holds: bool, what: str) -> None:
+        """Require something, where `what` completes the sentence "the op needs ..."."""
         if not holds:
             raise self.error(f"needs {what}")
 
     def verify_use(self) -> None:
-        """What must hold of a node before its type rule is asked."""
+        """Check the attributes and the number of operands, on which the type rule relies."""
         given = self.node.attributes
         for name, attribute in self.op.attributes.items():
             if name not in given:
@@ -104,7 +110,7 @@ class OpContext:
             if attribute.choices and given[name] not in attribute.choices:
                 raise self.error(f"needs {name} to be one of {', '.join(attribute.choices)}, not {given[name]}")
         for name, value in given.items():
-            # What HLO carries besides is kept as it was written. Anything else is a slip of the pen.
+            # What HLO carries besides is kept as it was written. Anything else is misspelt.
             if not (name in self.op.attributes or isinstance(value, Verbatim) or references_in({name: value})):
                 raise self.error(f"has no attribute {name}")
         if self.op.arity is not None:
@@ -115,21 +121,25 @@ class OpContext:
         self.need(given == count, f"{counted(count, 'operand')}{why}, but has {given}")
 
     def need_at_most(self, low: Size, high: Size, what: str) -> None:
+        """Require `low <= high`. If that can be neither proved nor refuted, it becomes a condition."""
         if not sizes.at_most(low, high):
             self.need(not sizes.at_most(high + 1, low), what)
             self.conditions.append(Condition(low, high, what, self.node))
 
     def need_equal(self, a: Sequence[Size], b: Sequence[Size], what: str) -> None:
-        """Two lists of sizes must agree. `what` names them, as in "equal shapes"."""
+        """Require two lists of sizes to agree. `what` names them, as in "equal shapes"."""
         if tuple(a) != tuple(b):
             what = f"{what}, but they are {list(a)} and {list(b)}"
             self.need(len(a) == len(b), what)
-            for x, y in zip(a, b, strict=True):
-                self.need_at_most(x, y, what)
-                self.need_at_most(y, x, what)
+            self._need_same_sizes(a, b, what)
+
+    def _need_same_sizes(self, a: Sequence[Size], b: Sequence[Size], what: str) -> None:
+        for first, second in zip(a, b, strict=True):
+            self.need_at_most(first, second, what)
+            self.need_at_most(second, first, what)
 
     def need_type(self, actual: Type, expected: Type, what: str) -> None:
-        """`what` must have the expected type, in any layout."""
+        """Require the value that `what` names to have the expected type, in any layout."""
         if actual == expected:
             return
         need = f"{what} to be {expected}, but it is {actual}"
@@ -138,11 +148,9 @@ class OpContext:
                 self.need_type(*pair, f"element {position} of {what}")
         elif isinstance(actual, TensorType) and isinstance(expected, TensorType):
             self.need(actual.dtype is expected.dtype and actual.rank == expected.rank, need)
-            for x, y in zip(actual.shape, expected.shape, strict=True):
-                self.need_at_most(x, y, need)
-                self.need_at_most(y, x, need)
+            self._need_same_sizes(actual.shape, expected.shape, need)
         else:
-            self.need(False, need)
+            raise self.error(f"needs {need}")
 
     def need_kind(self, tensor: TensorType, kinds: Kind) -> None:
         if tensor.dtype.kind not in kinds:
@@ -153,12 +161,13 @@ class OpContext:
         self.need(valid, f"{what} to be distinct axes of a tensor of rank {rank}, but has {list(axes)}")
 
     def need_each(self, entries: Sequence[object], count: int, what: str) -> None:
+        """Require one entry for each of `count` axes."""
         self.need(len(entries) == count, f"{what} for each of {count} axes, but has {len(entries)}")
 
     # Inference overrides `need_type` and the next four, so one rule both infers and verifies.
 
     def known(self, type: Type) -> Type:
-        """All that can be found out about a type now."""
+        """A type with all that inference has found out about it so far."""
         return type
 
     def type_of(self, function: Function) -> FunctionType:
@@ -175,8 +184,9 @@ class OpContext:
         return type
 
     def need_arguments(self, function: Function, types: Sequence[Type]) -> Type:
-        """A function must accept these types. Returns the type of its result."""
-        name, count = function.name, len(function.parameters)
+        """Require a function to accept these types, and return the type of its result."""
+        name = function.name
+        count = len(function.parameters)
         if count != len(types):
             raise self.error(f"gives @{name} {counted(len(types), 'argument')}, but it takes {count}")
         signature = self.type_of(function)
@@ -189,7 +199,10 @@ class OpContext:
 
 
 class Jump(NamedTuple):
-    """Asks the driver to call a function. `then` turns its result into a value or a further jump."""
+    """A request that the driver call a function, so that references never recurse.
+
+    `then` turns its result into a value or a further jump.
+    """
 
     function: Function
     arguments: Sequence[Any]
@@ -201,14 +214,16 @@ class Evaluation(OpContext, ABC):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the result."""
+        """The shape of the result."""
         return tuple(map(int, self.result.shape))  # type: ignore[arg-type]
 
     @abstractmethod
-    def launch(self, kernel: Kernel, *arguments: Any) -> Any: ...
+    def launch(self, kernel: Kernel, *arguments: Any) -> Any:
+        """Run a loop kernel, and return its outputs."""
 
     @abstractmethod
-    def call(self, function: Function, *arguments: Any) -> Any: ...
+    def call(self, function: Function, *arguments: Any) -> Any:
+        """Run a function to its end, and return its result."""
 
     @abstractmethod
     def map(self, function: Function, *arrays: Array) -> tuple[Array, ...]:
@@ -222,10 +237,12 @@ def one_or_tuple(types: Iterable[Type]) -> Type:
 
 
 def other_axes(rank: int, *taken: Sequence[int]) -> list[int]:
+    """The axes that are in none of the lists, in ascending order."""
     return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
 
 
 def pick(values: Sequence[Any], axes: Iterable[int]) -> tuple[Any, ...]:
+    """The values at some axes, in the order of those axes."""
     return tuple(values[axis] for axis in axes)
 
 

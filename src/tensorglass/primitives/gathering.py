@@ -22,6 +22,7 @@ from tensorglass.primitives.scope import Scope
 
 
 def need_window_fits(ctx: OpContext, window: Sequence[Size], operand: TensorType) -> None:
+    """Require a slice of this shape to fit in the operand."""
     ctx.need_each(window, operand.rank, "a slice size")
     what = f"a slice that fits in {operand}, but it has the shape {list(window)}"
     for size, extent in zip(window, operand.shape, strict=True):
@@ -30,7 +31,7 @@ def need_window_fits(ctx: OpContext, window: Sequence[Size], operand: TensorType
 
 
 def need_starts(ctx: OpContext, first: int) -> None:
-    """The operands from `first` on are where a slice of the first operand starts."""
+    """Require the operands from `first` on to be the starts of a slice of the first operand."""
     ctx.need(len(ctx.tensors) >= first, f"at least {first} operands")
     ctx.need_operands(first + ctx.tensors[0].rank, ", with a start for each axis")
     for start in ctx.tensors[first:]:
@@ -38,14 +39,19 @@ def need_starts(ctx: OpContext, first: int) -> None:
 
 
 def window_slices(starts: Sequence[Array], window: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
-    corner = [min(max(int(s), 0), n - size) for s, size, n in zip(starts, window, shape, strict=True)]
-    return tuple(slice(start, start + size) for start, size in zip(corner, window, strict=True))
+    """The NumPy key of a dynamic slice, with its starts clamped."""
+    key = []
+    for start, size, extent in zip(starts, window, shape, strict=True):
+        clamped = min(max(int(start), 0), extent - size)
+        key.append(slice(clamped, clamped + size))
+    return tuple(key)
 
 
 def index_in_window(scope: Scope, first: int, index: Index, window: Shape) -> Index:
     """The index in the first operand of an element of a dynamic slice of it."""
     shape = scope.tensors[0].shape
-    return tuple(i + scope.read(first + a, ()).clamped(shape[a] - window[a]) for a, i in enumerate(index))
+    starts = (scope.read(first + axis, ()).clamped(shape[axis] - window[axis]) for axis in range(len(index)))
+    return tuple(offset + start for offset, start in zip(index, starts, strict=True))
 
 
 def window_footprint(ctx: CostContext, first: int, wanted: Footprint, window: Sequence[int]) -> Footprint:
@@ -84,11 +90,13 @@ class Addressing:
     """How gather and scatter relate three tensors: an operand, its indices, and the slices.
 
     Each axis of the slices either runs along a window of the operand, or picks a vector of indices,
-    which says where that window starts.
+    which says where that window starts. The two ops have the same five lists of axes, under the `names` of each.
     """
 
     def __init__(self, ctx: OpContext, indices: TensorType, names: Sequence[str]) -> None:
-        self.ctx, self.indices, self.names = ctx, indices, names
+        self.ctx = ctx
+        self.indices = indices
+        self.names = names
         self.operand = ctx.tensors[0]
         self.vector_axis: int = ctx["index_vector_dim"]
         self.window_axes, self.dropped, self.indexed, self.batching, self.index_batching = (ctx[name] for name in names)
@@ -97,6 +105,7 @@ class Addressing:
         self.index_axes = other_axes(indices.rank, [self.vector_axis])
         self.rank = len(self.index_axes) + len(self.window_axes)
         self.picking_axes = other_axes(self.rank, self.window_axes)
+        """The axes of the slices that pick a vector of indices. They correspond to `index_axes`."""
 
     def verify(self) -> None:
         ctx, operand, indices = self.ctx, self.operand, self.indices
@@ -116,13 +125,14 @@ class Addressing:
         ctx.need_equal(*batch_sizes, "equal sizes on the batching axes")
 
     def slices_shape(self, window: Sequence[Size]) -> Shape:
+        """The shape of a gather's result or a scatter's updates, from the sizes along the window axes."""
         picking = pick(self.indices.shape, self.index_axes)
         return place((self.picking_axes, picking), (self.window_axes, window))
 
     def locate(self, index: Sequence[Any]) -> tuple[dict[int, tuple[Any, ...]], list[Any]]:
         """For an index in the slices: where each indexed axis finds its start, and the offset on every axis.
 
-        The index may hold sizes or NumPy arrays.
+        The index may hold sizes, NumPy arrays or progressions.
         """
         picked = pick(index, self.picking_axes)
         offsets: list[Any] = [0] * self.operand.rank
@@ -130,9 +140,10 @@ class Addressing:
             offsets[axis] = i
         for axis, index_axis in zip(self.batching, self.index_batching, strict=True):
             offsets[axis] = picked[self.index_axes.index(index_axis)]
+        if self.vector_axis >= self.indices.rank:  # each vector is a single index, and has no axis
+            return dict.fromkeys(self.indexed, picked), offsets
         before, after = picked[: self.vector_axis], picked[self.vector_axis :]
-        is_explicit = self.vector_axis < self.indices.rank
-        starts = {axis: (*before, k, *after) if is_explicit else picked for k, axis in enumerate(self.indexed)}
+        starts = {axis: (*before, component, *after) for component, axis in enumerate(self.indexed)}
         return starts, offsets
 
     def footprints(self, ctx: CostContext, slices: Footprint, indices: Node) -> tuple[Footprint, Footprint]:
@@ -152,7 +163,9 @@ class Addressing:
 
 def as_positions(indices: Array) -> Array:
     """Indices as s64, with the huge unsigned ones still out of range."""
-    return (np.minimum(indices, 2**62) if indices.dtype == np.uint64 else computable(indices)).astype(np.int64)
+    if indices.dtype == np.uint64:
+        indices = np.asarray(np.minimum(indices, 2**62))
+    return computable(indices).astype(np.int64)
 
 
 _GATHER_AXES = (
@@ -169,7 +182,8 @@ def _addressing(ctx: OpContext) -> Addressing:
 
 
 def _gather_type(ctx: OpContext) -> TensorType:
-    addressing, window = _addressing(ctx), ctx["slice_sizes"]
+    addressing = _addressing(ctx)
+    window = ctx["slice_sizes"]
     addressing.verify()
     need_window_fits(ctx, window, addressing.operand)
     for axis in addressing.dropped + addressing.batching:

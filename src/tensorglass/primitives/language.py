@@ -43,7 +43,8 @@ define(
 
 
 def _closure_type(ctx: OpContext) -> Type:
-    function, count = ctx["function"], len(ctx.types)
+    function = ctx["function"]
+    count = len(ctx.types)
     whole = ctx.type_of(function)
     ctx.need(count <= len(whole.parameters), f"no more operands than @{function.name} has parameters")
     for position, (type, wanted) in enumerate(zip(ctx.types, whole.parameters, strict=False)):
@@ -111,7 +112,7 @@ define(
 
 
 def _matched_definition(ctx: OpContext) -> TypeDefinition:
-    """The type that the cases belong to. They must cover it."""
+    """The data type that the cases of a `match` belong to, after checking that they are exhaustive."""
     named = [name for name in ctx["cases"] if name != ANY_CONSTRUCTOR]
     ctx.need(bool(named), "a case that names a constructor")
     definition = _definition_of(ctx, named[0])
@@ -125,8 +126,10 @@ def _matched_definition(ctx: OpContext) -> TypeDefinition:
 
 
 def _match_type(ctx: OpContext) -> Type:
-    (subject, captured), definition = _first_and_rest(ctx, "a subject"), _matched_definition(ctx)
-    data, results = ctx.as_data(subject, definition), []
+    subject, captured = _first_and_rest(ctx, "a subject")
+    definition = _matched_definition(ctx)
+    data = ctx.as_data(subject, definition)
+    results = []
     for name, function in ctx["cases"].items():
         fields = () if name == ANY_CONSTRUCTOR else definition.fields(name, data)
         given = len(function.parameters) - len(captured)

@@ -21,15 +21,17 @@ def _precise(value: Array) -> Array:
 
 
 def _fft_type(ctx: OpContext) -> TensorType:
-    (operand,), kind, lengths = ctx.tensors, ctx["fft_type"], ctx["fft_length"]
+    (operand,) = ctx.tensors
+    kind = ctx["fft_type"]
+    lengths = ctx["fft_length"]
     ctx.need(1 <= len(lengths) <= min(3, operand.rank) and min(lengths) >= 0, "1 to 3 lengths, one for each last axis")
-    ctx.need(
-        operand.dtype in ((dtypes.f32, dtypes.f64) if kind == "RFFT" else (dtypes.c64, dtypes.c128)),
-        f"another dtype than {operand.dtype} for {kind}",
-    )
-    batch, halved = operand.shape[: -len(lengths)], (*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1)
+    allowed = (dtypes.f32, dtypes.f64) if kind == "RFFT" else (dtypes.c64, dtypes.c128)
+    ctx.need(operand.dtype in allowed, f"another dtype than {operand.dtype} for {kind}")
     if kind in ("FFT", "IFFT"):
         return operand
+    batch = operand.shape[: -len(lengths)]
+    # The spectrum of real numbers is symmetric, so only half of its last axis is kept.
+    halved = (*lengths[:-1], lengths[-1] // 2 + 1 if lengths[-1] else 0)
     ctx.need_equal(operand.shape[len(batch) :], halved if kind == "IRFFT" else lengths, "last axes that fit fft_length")
     if kind == "RFFT":
         return TensorType(dtypes.complex_of(operand.dtype), batch + halved)
@@ -37,11 +39,14 @@ def _fft_type(ctx: OpContext) -> TensorType:
 
 
 def _fft(ctx: Evaluation, value: Array) -> Array:
-    kind, lengths = ctx["fft_type"], ctx["fft_length"]
+    kind = ctx["fft_type"]
+    lengths = ctx["fft_length"]
     if not value.size:
         return np.zeros((*value.shape[:-1], sizes.estimate(ctx.result.shape[-1])), ctx.result.dtype.numpy)
     transform = getattr(np.fft, f"{kind.lower()}n")
-    return convert(transform(value, lengths if kind == "IRFFT" else None, range(-len(lengths), 0)), ctx.result.dtype)
+    real_lengths = lengths if kind == "IRFFT" else None
+    axes = range(-len(lengths), 0)
+    return convert(transform(value, real_lengths, axes), ctx.result.dtype)
 
 
 def _fft_flops(ctx: CostContext, wanted: Footprint) -> int:
@@ -97,19 +102,28 @@ define(
 
 
 def _solution_type(ctx: OpContext) -> TensorType:
-    a, b = _square_matrices(ctx), ctx.tensors[1]
+    a = _square_matrices(ctx)
+    b = ctx.tensors[1]
     ctx.need((a.dtype, a.rank) == (b.dtype, b.rank), f"one dtype and one rank, but is given {a} and {b}")
-    ctx.need_equal(a.shape[:-1], (*b.shape[:-2], b.shape[-2 if ctx["left_side"] else -1]), "sizes that fit")
+    solved_axis = -2 if ctx["left_side"] else -1
+    ctx.need_equal(a.shape[:-1], (*b.shape[:-2], b.shape[solved_axis]), "sizes that fit")
     return b
 
 
 def _triangular_solve(ctx: Evaluation, *values: Array) -> Any:
-    (a, x), is_lower = map(_precise, values), ctx["lower"]
+    """Forward or back substitution, which turns a copy of b into x a row at a time."""
+    a, x = map(_precise, values)
+    is_lower = ctx["lower"]
+    if ctx["transpose_a"] == "ADJOINT":
+        a = a.conj()
     if ctx["transpose_a"] != "NO_TRANSPOSE":
-        a, is_lower = a.mT.conj() if ctx["transpose_a"] == "ADJOINT" else a.mT, not is_lower
+        a = a.mT
+        is_lower = not is_lower
     if not ctx["left_side"]:  # x a = b is a' x' = b'
-        a, x, is_lower = a.mT, x.mT, not is_lower
-    for row in range(a.shape[-1])[:: 1 if is_lower else -1]:
+        a, x = a.mT, x.mT
+        is_lower = not is_lower
+    rows = range(a.shape[-1])
+    for row in rows if is_lower else reversed(rows):
         known = slice(0, row) if is_lower else slice(row + 1, None)
         x[..., row, :] -= (a[..., row : row + 1, known] @ x[..., known, :])[..., 0, :]
         if not ctx["unit_diagonal"]:

@@ -61,13 +61,14 @@ define(
 
 
 def _broadcast_type(ctx: OpContext) -> TensorType:
-    (operand,), axes, shape = ctx.tensors, ctx["dimensions"], ctx.result.shape
+    (operand,) = ctx.tensors
+    axes = ctx["dimensions"]
+    shape = ctx.result.shape
     ctx.need_each(axes, operand.rank, "an entry of dimensions")
     ctx.need_axes(axes, len(shape), "dimensions")
     kept = [axis for axis, extent in enumerate(operand.shape) if extent != 1]
-    ctx.need_equal(
-        pick(operand.shape, kept), pick(shape, pick(axes, kept)), "the sizes that it does not repeat to be equal"
-    )
+    kept_in_result = pick(shape, pick(axes, kept))
+    ctx.need_equal(pick(operand.shape, kept), kept_in_result, "the sizes that it does not repeat to be equal")
     return TensorType(operand.dtype, shape)
 
 
@@ -122,7 +123,8 @@ define(
 
 
 def _transpose_type(ctx: OpContext) -> TensorType:
-    (operand,), axes = ctx.tensors, ctx["dimensions"]
+    (operand,) = ctx.tensors
+    axes = ctx["dimensions"]
     ctx.need_each(axes, operand.rank, "an entry of dimensions")
     ctx.need_axes(axes, operand.rank, "dimensions")
     return TensorType(operand.dtype, pick(operand.shape, axes))
@@ -148,8 +150,10 @@ def _reverse_type(ctx: OpContext) -> TensorType:
 
 
 def _reverse_element(scope: Scope, index: Index) -> Scalar:
-    shape, axes = scope.result.shape, scope["dimensions"]
-    return scope.read(0, [shape[axis] - 1 - i if axis in axes else i for axis, i in enumerate(index)])
+    source = list(index)
+    for axis in scope["dimensions"]:
+        source[axis] = scope.result.shape[axis] - 1 - index[axis]
+    return scope.read(0, source)
 
 
 def _reverse_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
@@ -208,6 +212,7 @@ define(
 
 
 def padded_shape(shape: Sequence[Size], padding: Padding) -> tuple[Size, ...]:
+    """The shape of a tensor after padding. A size is negative if more is cut off than there is."""
     return tuple(
         low + extent + sizes.maximum(extent - 1, 0) * interior + high
         for extent, (low, high, interior) in zip(shape, padding, strict=True)
@@ -215,12 +220,16 @@ def padded_shape(shape: Sequence[Size], padding: Padding) -> tuple[Size, ...]:
 
 
 def pad(value: Array, filler: Any, padding: Padding) -> Array:
-    """Negative amounts cut elements off. If they cut more than there is, the axis is empty."""
+    """Pad an array. Negative amounts cut elements off, and if they cut more than there is, the axis is empty."""
     shape: Any = padded_shape(value.shape, padding)
     result = np.full([max(extent, 0) for extent in shape], filler, value.dtype)
-    places = [low + np.arange(n) * (gap + 1) for n, (low, _, gap) in zip(value.shape, padding, strict=True)]
-    kept = [(at >= 0) & (at < extent) for at, extent in zip(places, shape, strict=True)]
-    result[np.ix_(*(at[keep] for at, keep in zip(places, kept, strict=True)))] = value[np.ix_(*kept)]
+    sources, targets = [], []
+    for extent, padded_extent, (low, _, interior) in zip(value.shape, shape, padding, strict=True):
+        positions = low + np.arange(extent) * (interior + 1)
+        is_kept = (positions >= 0) & (positions < padded_extent)
+        sources.append(is_kept)
+        targets.append(positions[is_kept])
+    result[np.ix_(*targets)] = value[np.ix_(*sources)]
     return result
 
 
@@ -228,7 +237,8 @@ def unpadded(index: Sequence[Size], shape: Sequence[Size], padding: Padding) -> 
     """Where an element of a padded tensor comes from, and the condition that it is not padding."""
     source, conditions = [], []
     for i, extent, (low, _, interior) in zip(index, shape, padding, strict=True):
-        offset, step = i - low, interior + 1
+        offset = i - low
+        step = interior + 1
         source.append(offset // step)
         inside = scalar.at_most(0, offset), scalar.at_most(offset, (extent - 1) * step)
         conditions += [*inside, scalar.is_zero(offset % step)]
@@ -244,7 +254,8 @@ def unpadded_axes(
 
 
 def _pad_type(ctx: OpContext) -> TensorType:
-    (operand, filler), padding = ctx.tensors, ctx["padding"]
+    operand, filler = ctx.tensors
+    padding = ctx["padding"]
     ctx.need_type(filler, TensorType(operand.dtype), "the padding value")
     ctx.need_each(padding, operand.rank, "padding")
     ctx.need(all(isinstance(gap, int) and gap >= 0 for _, _, gap in padding), "interior padding of 0 or more")
@@ -278,7 +289,8 @@ define(
 def _concatenate_type(ctx: OpContext) -> TensorType:
     ctx.need(bool(ctx.tensors), "at least one operand")
     ctx.need(len(ctx["dimensions"]) == 1, "exactly one axis in dimensions")
-    first, (axis,) = ctx.tensors[0], ctx["dimensions"]
+    first = ctx.tensors[0]
+    (axis,) = ctx["dimensions"]
     ctx.need_axes([axis], first.rank, "dimensions")
     others = other_axes(first.rank, [axis])
     for operand in ctx.tensors:
@@ -295,7 +307,8 @@ def _fill_concatenate(scope: Scope, results: Sequence[Buffer]) -> None:
     for number, operand in enumerate(scope.tensors):
         with scope.earlier_nest() as nest:
             index = nest.axes(operand.shape)
-            moved = [i + start if along == axis else i for along, i in enumerate(index)]
+            moved = list(index)
+            moved[axis] += start
             nest.write(results[0], moved, scope.read(number, index))
         start += operand.shape[axis]
 

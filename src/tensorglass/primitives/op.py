@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Category(Enum):
-    """How an op may be fused."""
+    """The kind of loops that an op takes, which decides how it may be fused and gives its default cost rules."""
 
     ELEMENTWISE = auto()
     VIEW = auto()
@@ -31,17 +31,22 @@ class Category(Enum):
     REDUCTION = auto()
     PRODUCT = auto()
     MULTI_NEST = auto()
-    """It takes several loop nests."""
+    """The op takes several loop nests."""
     COMPOSITE = auto()
-    """It has no loops of its own, and is replaced by its decomposition before fusion."""
+    """The op has no loops of its own, and is replaced by its decomposition before fusion."""
     LIBRARY = auto()
-    """It is left to NumPy, even in a native program."""
+    """The op is left to NumPy, even in a native program."""
     STRUCTURE = auto()
-    """It computes no elements itself: parameters, constants, tuples and control flow."""
+    """The op computes no elements itself: parameters, constants, tuples and control flow."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
+    """The definition of an op: its signature, its meaning, its lowering to loops and its costs.
+
+    The checker, the interpreter, the compiler and `stats` all read this record, so none has a table of ops of its own.
+    """
+
     name: str
     doc: str
     category: Category
@@ -52,7 +57,7 @@ class Op:
     """The dtypes that it is defined on."""
 
     infer: Callable[[OpContext], Type]
-    """The type rule."""
+    """The type rule, which also verifies the operands and the attributes."""
     peers: tuple[int, int | None] = (0, 0)
     """The range of the operands that share a dtype, which a literal among them takes."""
     inspects: int = 0
@@ -110,9 +115,11 @@ class Op:
         return f"<Op {self.name}>"
 
     def cost(self, ctx: OpContext) -> Size:
-        """An estimate of the work in a node of this op."""
-        first = next(tensors_in(ctx.node.type), None)
-        return first.size * self.steps(ctx) * max(self.weight, 1) if first else 0
+        """Roughly the instructions that a node of this op takes, for the compiler's own decisions."""
+        result = next(tensors_in(ctx.node.type), None)
+        if result is None:
+            return 0
+        return result.size * self.steps(ctx) * max(self.weight, 1)
 
 
 OPS: dict[str, Op] = {}

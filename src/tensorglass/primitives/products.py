@@ -26,7 +26,7 @@ from tensorglass.primitives.windows import WINDOW, Window
 
 
 def _result_dtype(ctx: OpContext) -> DType:
-    """It may be wider than that of the operands, so a written type decides."""
+    """The dtype of a product. It may be wider than that of the operands, so a written type decides."""
     left, right = (operand.dtype for operand in ctx.tensors)
     if ctx.node.type is not UNKNOWN:
         ctx.need_kind(ctx.result, Kind.DATA)
@@ -45,10 +45,10 @@ def _sum_dtype(ctx: OpContext) -> DType:
 
 
 def _widened(ctx: Evaluation, value: Array) -> Array:
+    """An operand as the reference multiplies it: rounded as native code has it, and then in full precision."""
     dtype = _sum_dtype(ctx)
-    return computable(
-        convert(convert(value, dtype), {Kind.FLOAT: dtypes.f64, Kind.COMPLEX: dtypes.c128}.get(dtype.kind, dtype))
-    )
+    precise = {Kind.FLOAT: dtypes.f64, Kind.COMPLEX: dtypes.c128}.get(dtype.kind, dtype)
+    return computable(convert(convert(value, dtype), precise))
 
 
 def _sum_of_products(scope: Scope, shape: Shape, factors: Callable[[Index], tuple[Scalar, Scalar]]) -> Scalar:
@@ -83,7 +83,8 @@ def _sides(ctx: OpContext) -> list[_Side]:
 
 
 def _dot_type(ctx: OpContext) -> TensorType:
-    (a, b), (left, right) = (operand.shape for operand in ctx.tensors), _sides(ctx)
+    a, b = (operand.shape for operand in ctx.tensors)
+    left, right = _sides(ctx)
     ctx.need_equal(pick(a, left.batch), pick(b, right.batch), "equal batch dimensions")
     ctx.need_equal(pick(a, left.contracting), pick(b, right.contracting), "equal contracting dimensions")
     return TensorType(_result_dtype(ctx), pick(a, left.batch + left.free) + pick(b, right.free))
@@ -92,7 +93,8 @@ def _dot_type(ctx: OpContext) -> TensorType:
 def _dot(ctx: Evaluation, *values: Array) -> Array:
     def as_matrices(value: Array, side: _Side) -> Array:
         shape: Any = [sizes.product(pick(value.shape, axes)) for axes in side]
-        return _widened(ctx, value).transpose(sum(side, ())).reshape(shape)
+        order = side.batch + side.free + side.contracting
+        return _widened(ctx, value).transpose(order).reshape(shape)
 
     left, right = map(as_matrices, values, _sides(ctx))
     total = np.zeros((), left.dtype) + left @ right.swapaxes(1, 2)  # a sum starts at +0, which BLAS may leave out
@@ -148,21 +150,25 @@ define(
 
 
 def convolution_axes(ctx: OpContext) -> list[tuple[int, ...]]:
-    """From `dim_labels`: the axes of the input, the kernel and the result, each in a standard order.
+    """The axes of a convolution's input, kernel and result, each in a standard order, from `dim_labels`.
 
     That is (batch, feature, spatial...), and for the kernel (output, input, spatial...).
     """
-    text, rank = ctx["dim_labels"], ctx.tensors[0].rank
+    text = ctx["dim_labels"]
+    rank = ctx.tensors[0].rank
     spatial = "0123456789"[: max(rank - 2, 0)]
-    labels, standards = re.split("_|->", text), ["bf" + spatial, "oi" + spatial, "bf" + spatial]
-    is_valid = list(map(sorted, labels)) == list(map(sorted, standards))
-    is_valid = is_valid and len(labels[0]) == rank == ctx.tensors[1].rank
-    ctx.need(is_valid, f"dim_labels that name each axis once, like {'{}_{}->{}'.format(*standards)}, not {text}")
+    labels = re.split("_|->", text)
+    standards = ["bf" + spatial, "oi" + spatial, "bf" + spatial]
+    names_each_once = list(map(sorted, labels)) == list(map(sorted, standards))
+    is_valid = names_each_once and len(labels[0]) == rank == ctx.tensors[1].rank
+    example = "{}_{}->{}".format(*standards)
+    ctx.need(is_valid, f"dim_labels that name each axis once, like {example}, not {text}")
     return [tuple(map(label.index, standard)) for label, standard in zip(labels, standards, strict=True)]
 
 
 def _convolution_type(ctx: OpContext) -> TensorType:
-    (image, kernel), (image_axes, kernel_axes, result_axes) = ctx.tensors, convolution_axes(ctx)
+    image, kernel = ctx.tensors
+    image_axes, kernel_axes, result_axes = convolution_axes(ctx)
     batch, features, *extents = pick(image.shape, image_axes)
     outputs, inputs, *taps = pick(kernel.shape, kernel_axes)
     feature_groups, batch_groups = ctx["feature_group_count"], ctx["batch_group_count"]
@@ -178,8 +184,10 @@ def _convolution_type(ctx: OpContext) -> TensorType:
 
 
 def _convolution(ctx: Evaluation, image: Array, kernel: Array) -> Array:
-    (image_axes, kernel_axes, result_axes), window = convolution_axes(ctx), Window(ctx)
-    image = pad(_widened(ctx, image).transpose(image_axes), 0, [(0, 0, 0)] * 2 + list(window.padding))
+    image_axes, kernel_axes, result_axes = convolution_axes(ctx)
+    window = Window(ctx)
+    image = _widened(ctx, image).transpose(image_axes)
+    image = pad(image, 0, [(0, 0, 0), (0, 0, 0), *window.padding])
     kernel = _widened(ctx, kernel).transpose(kernel_axes)
     kernel = np.flip(kernel, tuple(2 + axis for axis, is_on in enumerate(window.reversals) if is_on))
     groups = ctx["feature_group_count"] * ctx["batch_group_count"]
@@ -200,12 +208,15 @@ def _kernel_span(ctx: OpContext) -> Shape:
 
 
 def _convolution_element(scope: Scope, index: Index) -> Scalar:
-    (image_axes, kernel_axes, result_axes), window = convolution_axes(scope), Window(scope)
+    image_axes, kernel_axes, result_axes = convolution_axes(scope)
+    window = Window(scope)
     batch, output, *position = pick(index, result_axes)
     batches, outputs, *_ = pick(scope.result.shape, result_axes)
-    span, extents = _kernel_span(scope), pick(scope.tensors[0].shape, image_axes[2:])
+    span = _kernel_span(scope)
+    extents = pick(scope.tensors[0].shape, image_axes[2:])
 
     def group(count: int) -> sizes.Size:
+        """Which of `count` groups the output feature belongs to."""
         return sizes.floor_divide(output, outputs // count)
 
     def factors(inner: Index) -> tuple[Scalar, Scalar]:

@@ -1,4 +1,4 @@
-"""Folding elements together with a function."""
+"""Reductions along axes and over windows, and the gradient of pooling."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -28,16 +28,17 @@ from tensorglass.primitives.windows import WINDOW, Window
 
 
 def operator_of(function: Function) -> str | None:
-    """The op that a combiner consists of, if that one may take its terms in any order."""
+    """The op that a combiner consists of, if that op is associative and commutative."""
     result = function.result
-    is_plain = len(function.parameters) == len(result.operands) == 2
-    if is_plain and set(result.operands) == set(function.parameters) and result.op in OPS:
-        return result.op if OPS[result.op].identity else None
+    is_binary = len(function.parameters) == len(result.operands) == 2
+    is_one_op = is_binary and set(result.operands) == set(function.parameters)
+    if is_one_op and result.op in OPS and OPS[result.op].identity:
+        return result.op
     return None
 
 
 def _count(ctx: OpContext) -> int:
-    """The operands are this many tensors, then as many initial values."""
+    """The number of tensors that are reduced together. As many initial values follow them."""
     return len(ctx.node.operands) // 2
 
 
@@ -56,10 +57,12 @@ def _folded_type(ctx: OpContext, shape_from: Callable[[TensorType], Shape]) -> T
 def _fold(ctx: Evaluation, initial: Sequence[Array], terms: Iterable[Sequence[Array]]) -> Any:
     """Fold terms that each hold one element for every element of the result."""
     shape: Any = next(tensors_in(ctx.node.type)).shape
-    function, totals = ctx["to_apply"], [np.broadcast_to(value, shape) for value in initial]
+    function = ctx["to_apply"]
+    totals = [np.broadcast_to(value, shape) for value in initial]
     operator = operator_of(function)
     if ctx.tensors[0].dtype.is_float and operator in ("add", "multiply"):
-        combine, wide = getattr(np, operator), totals[0].astype(np.float64)
+        combine = getattr(np, operator)
+        wide = totals[0].astype(np.float64)
         for (term,) in terms:
             wide = combine(wide, term.astype(np.float64))
         return convert(np.asarray(wide), ctx.tensors[0].dtype)
@@ -69,7 +72,8 @@ def _fold(ctx: Evaluation, initial: Sequence[Array], terms: Iterable[Sequence[Ar
 
 
 def _fold_elements(scope: Scope, shape: Shape, terms: Callable[[Index], list[Scalar]]) -> Sequence[Scalar]:
-    function, count = scope["to_apply"], _count(scope)
+    function = scope["to_apply"]
+    count = _count(scope)
     initial = [scope.read(count + number, ()) for number in range(count)]
     if operator := operator_of(function):
         return [scope.nest.reduce(shape, operator, initial[0], lambda index: terms(index)[0])]
@@ -89,7 +93,8 @@ def _reduce_type(ctx: OpContext) -> Type:
 
 
 def _reduce(ctx: Evaluation, *values: Array) -> Any:
-    count, axes = _count(ctx), sorted(ctx["dimensions"])
+    count = _count(ctx)
+    axes = sorted(ctx["dimensions"])
     kept = other_axes(values[0].ndim, axes)
     shape = math.prod(pick(values[0].shape, axes)), *pick(values[0].shape, kept)
     operands = [value.transpose(axes + kept).reshape(shape) for value in values[:count]]
@@ -107,7 +112,8 @@ def _reduce(ctx: Evaluation, *values: Array) -> Any:
 
 
 def _reduce_element(scope: Scope, index: Index) -> Sequence[Scalar]:
-    shape, axes = scope.tensors[0].shape, sorted(scope["dimensions"])
+    shape = scope.tensors[0].shape
+    axes = sorted(scope["dimensions"])
 
     def terms(inner: Index) -> list[Scalar]:
         source = place((axes, inner), (other_axes(len(shape), axes), index))
@@ -146,7 +152,8 @@ def _window_positions(ctx: OpContext, operand: TensorType) -> Shape:
 
 
 def _reduce_window(ctx: Evaluation, *values: Array) -> Any:
-    count, window = _count(ctx), Window(ctx)
+    count = _count(ctx)
+    window = Window(ctx)
     positions: Any = window.positions(values[0].shape)
     padded = [pad(values[number], values[count + number], window.padding) for number in range(count)]
     slides = [(term for _, term in window.slide(value, positions)) for value in padded]
@@ -154,7 +161,8 @@ def _reduce_window(ctx: Evaluation, *values: Array) -> Any:
 
 
 def _reduce_window_element(scope: Scope, index: Index) -> Sequence[Scalar]:
-    count, window = _count(scope), Window(scope)
+    count = _count(scope)
+    window = Window(scope)
 
     def terms(offset: Index) -> list[Scalar]:
         source, inside = unpadded(window.reach(index, offset), scope.tensors[0].shape, window.padding)
@@ -188,7 +196,8 @@ define(
 
 def _select_and_scatter_type(ctx: OpContext) -> TensorType:
     operand, source, initial = ctx.tensors
-    element, result = TensorType(operand.dtype), TensorType(source.dtype)
+    element = TensorType(operand.dtype)
+    result = TensorType(source.dtype)
     ctx.need_equal(source.shape, _window_positions(ctx, operand), "one source element for each window")
     dilations = ctx["window"].get("lhs_dilate", ()) + ctx["window"].get("rhs_dilate", ())
     ctx.need(all(dilation == 1 for dilation in dilations), "a window without dilation")
@@ -224,7 +233,8 @@ def _selections(scope: Scope, window: Window) -> Buffer:
             at, inside = unpadded(window.reach(position, offset), operand.shape, window.padding)
             candidate = scope.read(0, at, inside)
             wins = (best < 0) | ~scope.apply(scope["select"], value, candidate)[0]
-            wins = wins & inside if inside else wins
+            if inside:
+                wins = wins & inside
             number = scalar.index_scalar(flatten(offset, window.shape)).to(dtypes.s32)
             return [scalar.select(wins, number, best), scalar.select(wins, candidate, value)]
 
@@ -235,7 +245,8 @@ def _selections(scope: Scope, window: Window) -> Buffer:
 
 def _select_and_scatter_element(scope: Scope, index: Index) -> Scalar:
     """Each element asks the windows over it whether they chose it, so that no two writes collide."""
-    window, positions = Window(scope), scope.tensors[1].shape
+    window = Window(scope)
+    positions = scope.tensors[1].shape
     if 0 in positions:
         return scope.read(2, ())
     selections = _selections(scope, window)
@@ -244,7 +255,9 @@ def _select_and_scatter_element(scope: Scope, index: Index) -> Scalar:
     def update(which: Index, totals: Sequence[Scalar]) -> list[Scalar]:
         position, offset, conditions = [], [], []
         for axis, step in enumerate(window.strides):
-            padded, back = index[axis] + window.padding[axis][0], overlaps[axis] - 1 - which[axis]
+            low, _, _ = window.padding[axis]
+            padded = index[axis] + low
+            back = overlaps[axis] - 1 - which[axis]  # from the last window that covers the element
             position.append(padded // step - back)
             offset.append(padded % step + back * step)
             conditions += [scalar.at_most(0, position[-1]), scalar.at_most(position[-1] + 1, positions[axis])]

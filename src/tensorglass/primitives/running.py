@@ -1,4 +1,4 @@
-"""Running totals. HLO writes them as windows over all that comes before, which takes quadratic time."""
+"""Prefix scans, such as cumulative sums. HLO writes them as windows over all before, which takes quadratic time."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from tensorglass.ir.types import TensorType
 from tensorglass.primitives.attributes import INTEGER, Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext
 from tensorglass.primitives.elementwise.conversion import convert
-from tensorglass.primitives.op import OPS, Category, define
+from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scope import Scope, fetch
 
 OPERATORS = ("add", "multiply", "maximum", "minimum")
@@ -27,25 +27,33 @@ def _type(ctx: OpContext) -> TensorType:
     return TensorType(operand.dtype, operand.shape)
 
 
-def _carried(ctx: OpContext) -> DType:
-    """A long sum cannot be cut into blocks here, so it is kept in f64."""
+def _accumulator_dtype(ctx: OpContext) -> DType:
+    """What the running total is kept in. A long sum cannot be cut into blocks here, so it needs f64."""
     dtype = ctx.tensors[0].dtype
-    return dtypes.f64 if dtype.is_float and ctx["operator"] == "add" else dtypes.f32 if dtype.is_narrow_float else dtype
+    if dtype.is_float and ctx["operator"] == "add":
+        return dtypes.f64
+    return dtypes.f32 if dtype.is_narrow_float else dtype
 
 
 def _reference(ctx: Evaluation, value: Array, initial: Array) -> Array:
-    dtype, axis = _carried(ctx), ctx["dimension"]
-    combine = OpContext(Node(ctx["operator"], (parameter(0, TensorType(dtype)),) * 2, type=TensorType(dtype)))
-    results, total = np.empty(value.shape, dtype.numpy), convert(initial, dtype)
-    for result, term in zip(
-        np.moveaxis(results[..., None], axis, 0), np.moveaxis(value[..., None], axis, 0), strict=True
-    ):
-        result[...] = total = OPS[ctx["operator"]].reference(combine, total, convert(term, dtype))
+    dtype = _accumulator_dtype(ctx)
+    operand = parameter(0, TensorType(dtype))
+    step = OpContext(Node(ctx["operator"], (operand, operand), type=TensorType(dtype)))
+    results = np.empty(value.shape, dtype.numpy)
+    # The extra axis keeps each slice an array that can be written, even for a vector.
+    result_slices = np.moveaxis(results[..., None], ctx["dimension"], 0)
+    term_slices = np.moveaxis(value[..., None], ctx["dimension"], 0)
+    total = convert(initial, dtype)
+    for result, term in zip(result_slices, term_slices, strict=True):
+        total = step.op.reference(step, total, convert(term, dtype))
+        result[...] = total
     return convert(results, ctx.result.dtype)
 
 
 def _fill(scope: Scope, results: Sequence[Buffer]) -> None:
-    dtype, shape, axis = _carried(scope), scope.result.shape, scope["dimension"]
+    dtype = _accumulator_dtype(scope)
+    shape = scope.result.shape
+    axis = scope["dimension"]
     others = shape[:axis] + shape[axis + 1 :]
     totals = scope.nest.draft.temporary(dtype, others, "totals")
     with scope.earlier_nest() as nest:

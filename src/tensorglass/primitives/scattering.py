@@ -77,7 +77,7 @@ _SCATTER_AXES = (
 
 
 def _count(ctx: OpContext) -> int:
-    """The operands are this many tensors, then the indices, then as many updates."""
+    """The number of tensors that are updated. They are followed by the indices, and then by as many updates."""
     return len(ctx.node.operands) // 2
 
 
@@ -95,10 +95,13 @@ def _window(addressing: Addressing) -> list[Size]:
 def _scatter_type(ctx: OpContext) -> Type:
     count = _count(ctx)
     ctx.need(count > 0 and len(ctx.tensors) % 2 == 1, "some tensors, their indices, and as many updates")
-    operands, updates, addressing = ctx.tensors[:count], ctx.tensors[count + 1 :], _addressing(ctx)
+    operands = ctx.tensors[:count]
+    updates = ctx.tensors[count + 1 :]
+    addressing = _addressing(ctx)
     addressing.verify()
     ctx.need(updates[-1].rank == addressing.rank, f"updates of rank {addressing.rank}, not {updates[-1]}")
-    window, shape = _window(addressing), addressing.operand.shape
+    window = _window(addressing)
+    shape = addressing.operand.shape
     for axis in addressing.spanned:
         ctx.need_at_most(window[axis], shape[axis], f"windows that fit in {list(shape)}, not {window}")
     slices = addressing.slices_shape(pick(window, addressing.spanned))
@@ -111,9 +114,10 @@ def _scatter_type(ctx: OpContext) -> Type:
 
 
 def combine_at(ctx: Evaluation, combiner: Any, results: Sequence[Array], at: Array, updates: Sequence[Array]) -> None:
-    """Combine flat updates into flat positions of the results. Those for one position go in order."""
+    """Combine flat updates into flat positions of the results. Updates of one position apply in order."""
     waiting = np.arange(len(at))
     while len(waiting):
+        # Each round applies the first waiting update of every position.
         positions, first = np.unique(at[waiting], return_index=True)
         arguments = [result.reshape(-1)[positions] for result in results]
         arguments += [update[waiting[first]] for update in updates]
@@ -123,9 +127,12 @@ def combine_at(ctx: Evaluation, combiner: Any, results: Sequence[Array], at: Arr
 
 
 def _scatter(ctx: Evaluation, *values: Array) -> Any:
-    count, addressing = _count(ctx), _addressing(ctx)
-    results, updates = [value.copy() for value in values[:count]], values[count + 1 :]
-    shape, window = results[0].shape, _window(addressing)
+    count = _count(ctx)
+    addressing = _addressing(ctx)
+    results = [value.copy() for value in values[:count]]
+    updates = values[count + 1 :]
+    shape = results[0].shape
+    window = _window(addressing)
     starts, offsets = addressing.locate(np.indices(updates[0].shape, sparse=True))
     fits = np.full(updates[0].shape, results[0].size > 0)
     for axis, at in starts.items():
@@ -143,14 +150,17 @@ def _independent_axes(addressing: Addressing) -> set[int]:
     """The axes of the updates along which no two elements can land on the same one."""
     spans = zip(addressing.window_axes, addressing.spanned, strict=True)
     batches = zip(addressing.picking_axes, addressing.index_axes, strict=True)
-    return {axis for axis, along in spans if along not in addressing.indexed} | {
-        axis for axis, along in batches if along in addressing.index_batching
-    }
+    unindexed = {axis for axis, along in spans if along not in addressing.indexed}
+    batching = {axis for axis, along in batches if along in addressing.index_batching}
+    return unindexed | batching
 
 
 def _fill_scatter(scope: Scope, results: Sequence[Buffer]) -> None:
-    count, addressing = _count(scope), _addressing(scope)
-    shape, window, free = addressing.operand.shape, _window(addressing), _independent_axes(addressing)
+    count = _count(scope)
+    addressing = _addressing(scope)
+    shape = addressing.operand.shape
+    window = _window(addressing)
+    free = _independent_axes(addressing)
     with scope.earlier_nest() as nest:
         extents = enumerate(scope.tensors[-1].shape)
         index = [nest.axis(extent, Role.FREE if axis in free else Role.ORDERED) for axis, extent in extents]
@@ -158,7 +168,8 @@ def _fill_scatter(scope: Scope, results: Sequence[Buffer]) -> None:
         # An axis that may be empty has no element to clamp to.
         fits = scalar.all_of(*(scalar.at_most(1, shape[axis]) for axis in addressing.dropped))
         for axis, at in starts.items():
-            start, last = scope.read(count, at), shape[axis] - window[axis]
+            start = scope.read(count, at)
+            last = shape[axis] - window[axis]
             wide = start.to(dtypes.unsigned(64) if start.dtype.kind is Kind.UNSIGNED else dtypes.s64)
             fits = scalar.all_of(fits, wide >= 0, wide <= scalar.index_scalar(last).to(wide.dtype))
             offsets[axis] += start.clamped(last)

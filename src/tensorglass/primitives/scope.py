@@ -1,4 +1,4 @@
-"""What an op works with while it says how its elements are computed."""
+"""What an op's lowering rules work with: builders of loop nests, and reads of the operands' elements."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorglass.ir.dtypes import DType
 from tensorglass.ir.indexing import flatten
 from tensorglass.ir.loops import Buffer, load
 from tensorglass.ir.nests import Axis, Fold, Nest, Role, Write
-from tensorglass.ir.nodes import Function
+from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Index, Size, Symbol
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.context import OpContext
@@ -20,7 +20,7 @@ from tensorglass.primitives.scalar import Scalar, constant, scalar_op
 
 
 class Draft:
-    """The nests and temporaries of a kernel while they are being made."""
+    """A kernel under construction: its loop nests and its temporary buffers so far."""
 
     def __init__(self) -> None:
         self.nests: list[Nest] = []
@@ -28,6 +28,7 @@ class Draft:
         self._counts: Counter[str] = Counter()
 
     def name(self, prefix: str) -> str:
+        """A fresh name for a loop variable."""
         self._counts[prefix] += 1
         return f"{prefix}{self._counts[prefix] - 1}"
 
@@ -37,7 +38,7 @@ class Draft:
 
 
 class NestBuilder:
-    """One nest. As a context manager, it joins the draft when the block ends."""
+    """A loop nest under construction. As a context manager, it joins the draft when the block ends."""
 
     def __init__(self, draft: Draft, axes: Sequence[Axis] = ()) -> None:
         self.draft = draft
@@ -53,19 +54,23 @@ class NestBuilder:
             self.draft.nests.append(Nest(tuple(self._axes), tuple(self._writes), self._fold))
 
     def axis(self, extent: Size, role: Role = Role.FREE) -> Size:
-        """A new axis inside those made so far. One of extent 1 is just the number 0."""
+        """Add an axis inside those made so far, and return its variable. An axis of extent 1 is just the number 0."""
         if extent == 1:
             return 0
-        self._axes.append(Axis(Symbol(self.draft.name("k" if role is Role.REDUCED else "i"), extent), role))
-        return self._axes[-1].symbol.size
+        name = self.draft.name("k" if role is Role.REDUCED else "i")
+        variable = Symbol(name, extent)
+        self._axes.append(Axis(variable, role))
+        return variable.size
 
     def axes(self, shape: Sequence[Size], role: Role = Role.FREE) -> Index:
         return tuple(self.axis(extent, role) for extent in shape)
 
     def write(self, buffer: Buffer, index: Sequence[Size], value: Scalar, guard: Scalar | None = None) -> None:
+        """Store a value at an index, at each point of the nest where the guard holds."""
         self.write_at(buffer, flatten(index, buffer.type.shape), value, guard)
 
     def write_at(self, buffer: Buffer, position: Size, value: Scalar, guard: Scalar | None = None) -> None:
+        """Store a value at a row-major position."""
         self._writes.append(Write(buffer, position, value.node, guard.node if guard else None))
 
     def fold(
@@ -75,7 +80,7 @@ class NestBuilder:
         update: Callable[[Index, Sequence[Scalar]], Sequence[Scalar]],
         identity: Scalar | None = None,
     ) -> Sequence[Scalar]:
-        """Run `update` on the totals at each index of `shape`, in order. A nest has at most one fold."""
+        """Run `update` on the accumulators at each index of `shape`, in order. A nest has at most one fold."""
         if 0 in shape:
             return initial
         if all(extent == 1 for extent in shape):
@@ -83,8 +88,7 @@ class NestBuilder:
         assert self._fold is None
         totals = [scalar_op("total", value.dtype) for value in initial]
         updated = update(self.axes(shape, Role.REDUCED), totals)
-        first, second, third = (tuple(x.node for x in group) for group in (totals, initial, updated))
-        self._fold = Fold(first, second, third, identity.node if identity else None)
+        self._fold = Fold(_nodes(totals), _nodes(initial), _nodes(updated), identity.node if identity else None)
         return totals
 
     def reduce(self, shape: Sequence[Size], op: str, initial: Scalar, term: Callable[[Index], Scalar]) -> Scalar:
@@ -101,7 +105,7 @@ class NestBuilder:
 
 
 class Scope(OpContext, ABC):
-    """A node while it is lowered."""
+    """A node while it is lowered to loops. Reading an operand computes or loads it, as fusion has decided."""
 
     nest: NestBuilder
     """The nest that the element is wanted in."""
@@ -119,5 +123,10 @@ class Scope(OpContext, ABC):
         return NestBuilder(self.nest.draft)
 
 
+def _nodes(scalars: Sequence[Scalar]) -> tuple[Node, ...]:
+    return tuple(each.node for each in scalars)
+
+
 def fetch(buffer: Buffer, index: Sequence[Size], where: Scalar | None = None) -> Scalar:
+    """Load an element of a buffer. The index has to be in bounds only `where` a condition holds."""
     return Scalar(load(buffer, flatten(index, buffer.type.shape), where.node if where else None))

@@ -1,4 +1,4 @@
-"""Sorting, by merging ever longer runs. It is always stable, and ends whatever the comparator says."""
+"""Sort and top-k, by a bottom-up merge sort. It is always stable, and ends whatever the comparator says."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,9 +19,12 @@ from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar, at_most, constant, index_scalar, scalar_op, select
 from tensorglass.primitives.scope import Scope, fetch
 
-_LONG_ROW, _FEW_ROWS, _LATE_LEVELS = 1024, 4, 5
+_LONG_ROW = 1024
+_FEW_ROWS = 4
+_LATE_LEVELS = 5
+"""A few long rows are first sorted in independent stretches, which leaves this many levels for whole rows."""
 _MOST_KEPT = 16
-"""For a larger k, sorting is quicker."""
+"""The largest k for which top-k uses insertion. For a larger one, sorting is quicker."""
 
 
 def _sort_type(ctx: OpContext) -> Type:
@@ -40,14 +43,16 @@ def _merge_runs(ctx: Evaluation, rows: Sequence[Array], width: int) -> Array:
     """The order that merges each pair of sorted runs. All pairs advance together, an element a step."""
     length = rows[0].shape[-1]
     starts = np.arange(0, length, 2 * width)
-    middles, ends = np.minimum(starts + width, length), np.minimum(starts + 2 * width, length)
+    middles = np.minimum(starts + width, length)
+    ends = np.minimum(starts + 2 * width, length)
     left, right = (np.broadcast_to(at, (*rows[0].shape[:-1], len(starts))) for at in (starts, middles))
     taken = []
     for _ in range(min(2 * width, length)):
         heads = [np.take_along_axis(row, np.minimum(at, length - 1), -1) for row in rows for at in (right, left)]
         takes_right = (right < ends) & ((left >= middles) | ctx.map(ctx["to_apply"], *heads)[0])
         taken.append(np.where(takes_right, right, left))
-        left, right = left + ~takes_right, right + takes_right
+        left = left + ~takes_right
+        right = right + takes_right
     return np.stack(taken, -1).reshape(*left.shape[:-1], len(starts) * len(taken))[..., :length]
 
 
@@ -62,13 +67,15 @@ def _sort(ctx: Evaluation, *values: Array) -> Any:
 
 
 def _levels(length: Size) -> Size:
+    """The rounds of merging that a row takes."""
     return sizes.bit_length(length - 1)
 
 
 def _sorted_order(scope: Scope, axis: int, precedes: Callable[..., Scalar]) -> Buffer:
-    """For each row, two permutations. Each level of merging reads one and writes the other."""
+    """Emit a merge sort, and return its two permutations a row. Each level reads one and writes the other."""
     shape = scope.tensors[0].shape
-    length, others = shape[axis], shape[:axis] + shape[axis + 1 :]
+    length = shape[axis]
+    others = shape[:axis] + shape[axis + 1 :]
     last = length - 1
     orders = scope.nest.draft.temporary(dtypes.s64, (*others, 2, length))
 
@@ -76,12 +83,17 @@ def _sorted_order(scope: Scope, axis: int, precedes: Callable[..., Scalar]) -> B
         return index_scalar(index).to(dtypes.s64)
 
     def merge(first: int, levels: Size, stretch: Size, count: int) -> None:
-        """Some levels, within each of `count` stretches of a row."""
+        """Emit some levels of merging, from `first` on, within each of `count` stretches of a row."""
         lefts = scope.nest.draft.temporary(dtypes.s64, (*others, count))
         with scope.earlier_nest() as nest:
-            row, part, (level, place) = nest.axes(others), nest.axis(count), nest.axes([levels, stretch], Role.ORDERED)
-            level, place = level + first, place + part * stretch
-            here, width, exists = number(place), number(1) << number(level), at_most(place + 1, length)
+            row = nest.axes(others)
+            part = nest.axis(count)
+            level, place = nest.axes([levels, stretch], Role.ORDERED)
+            level += first
+            place += part * stretch
+            here = number(place)
+            width = number(1) << number(level)
+            exists = at_most(place + 1, length)
             start = here & -(width * 2)
             middle, end = ((start + width * runs).apply("minimum", number(length)) for runs in (1, 2))
             # What has not come from the left run has come from the right one.
@@ -95,27 +107,37 @@ def _sorted_order(scope: Scope, axis: int, precedes: Callable[..., Scalar]) -> B
             nest.write(lefts, (*row, part), select(takes_right, left, left + 1))
 
     with scope.earlier_nest() as nest:
-        row, place = nest.axes(others), nest.axis(length)
+        row = nest.axes(others)
+        place = nest.axis(length)
         nest.write(orders, (*row, 0, place), number(place))
     # With few rows, it is the stretches of a row that fill vectors and threads.
-    is_lone = isinstance(length, int) and length >= _LONG_ROW and sizes.estimate(sizes.product(others)) < _FEW_ROWS
-    early = sizes.estimate(_levels(length)) - _LATE_LEVELS if is_lone else 0
-    if early:
-        merge(0, early, 1 << early, sizes.estimate(sizes.ceiling_divide(length, 1 << early)))
+    is_long = isinstance(length, int) and length >= _LONG_ROW
+    early = 0
+    if is_long and sizes.estimate(sizes.product(others)) < _FEW_ROWS:
+        early = sizes.estimate(_levels(length)) - _LATE_LEVELS
+        stretch = 1 << early
+        merge(0, early, stretch, sizes.estimate(sizes.ceiling_divide(length, stretch)))
     merge(early, _levels(length) - early, length, 1)
     return orders
 
 
 def _sorted(scope: Scope, index: Index, axis: int, precedes: Callable[..., Scalar]) -> tuple[list[Scalar], Scalar]:
     """The element of each operand that ends up at an index, and the position that they came from."""
-    before, after, length = index[:axis], index[axis + 1 :], scope.tensors[0].shape[axis]
-    origin = fetch(_sorted_order(scope, axis, precedes), (*before, *after, _levels(length) % 2, index[axis]))
+    before, after = index[:axis], index[axis + 1 :]
+    length = scope.tensors[0].shape[axis]
+    orders = _sorted_order(scope, axis, precedes)
+    origin = fetch(orders, (*before, *after, _levels(length) % 2, index[axis]))
     source = *before, origin.clamped(length - 1), *after
     return [scope.read(operand, source) for operand in range(len(scope.tensors))], origin
 
 
 def _sort_element(scope: Scope, index: Index) -> list[Scalar]:
-    return _sorted(scope, index, scope["dimensions"][0], lambda *keys: scope.apply(scope["to_apply"], *keys)[0])[0]
+    def precedes(*keys: Scalar) -> Scalar:
+        return scope.apply(scope["to_apply"], *keys)[0]
+
+    (axis,) = scope["dimensions"]
+    elements, _ = _sorted(scope, index, axis, precedes)
+    return elements
 
 
 define(
@@ -135,7 +157,8 @@ define(
 
 
 def _top_type(ctx: OpContext) -> Type:
-    (operand,), count = ctx.tensors, ctx["k"]
+    (operand,) = ctx.tensors
+    count = ctx["k"]
     ctx.need_kind(operand, ctx.op.kinds)
     ctx.need(operand.rank > 0 and count >= 0, "an axis to choose along, and a k of 0 or more")
     ctx.need_at_most(count, operand.shape[-1], f"at least k={count} elements in the last axis of {operand}")
@@ -149,8 +172,10 @@ def _top(ctx: Evaluation, value: Array) -> Any:
 
 
 def _top_element(scope: Scope, index: Index) -> list[Scalar]:
+    direction = "GT" if scope["largest"] else "LT"
+
     def precedes(a: Scalar, b: Scalar) -> Scalar:
-        return scalar_op("compare", dtypes.pred, a, b, direction="GT" if scope["largest"] else "LT", type="TOTALORDER")
+        return scalar_op("compare", dtypes.pred, a, b, direction=direction, type="TOTALORDER")
 
     if scope["k"] <= _MOST_KEPT:
         origin = fetch(_best_positions(scope, precedes), index)
@@ -160,20 +185,27 @@ def _top_element(scope: Scope, index: Index) -> list[Scalar]:
 
 
 def _best_positions(scope: Scope, precedes: Callable[..., Scalar]) -> Buffer:
-    """One pass over each row, in which each element is inserted among the best so far."""
+    """The positions of each row's best k, from one pass that inserts each element among the best so far."""
     *others, length = scope.tensors[0].shape
-    count, dtype = scope["k"], scope.tensors[0].dtype
+    count = scope["k"]
+    dtype = scope.tensors[0].dtype
     best = scope.nest.draft.temporary(dtypes.s32, (*others, count))
     with scope.earlier_nest() as nest:
         row = nest.axes(others)
 
         def insert(at: Index, totals: Sequence[Scalar]) -> list[Scalar]:
-            new, kept = (scope.read(0, (*row, *at)), index_scalar(at[0]).to(dtypes.s32)), list[Scalar]()
-            above = new
+            """The totals are a value and a position for each place. A position of -1 is an empty place."""
+            new_value = scope.read(0, (*row, *at))
+            new_position = index_scalar(at[0]).to(dtypes.s32)
+            # A place that yields takes what the one above gave up, or the new element if that one kept its own.
+            incoming_value, incoming_position = new_value, new_position
+            kept = []
             for value, position in zip(totals[::2], totals[1::2], strict=True):
-                yields = (position < 0) | precedes(new[0], value)
-                kept += select(yields, above[0], value), select(yields, above[1], position)
-                above = select(yields, value, new[0]), select(yields, position, new[1])
+                yields = (position < 0) | precedes(new_value, value)
+                kept.append(select(yields, incoming_value, value))
+                kept.append(select(yields, incoming_position, position))
+                incoming_value = select(yields, value, new_value)
+                incoming_position = select(yields, position, new_position)
             return kept
 
         totals = nest.fold([length], [constant(0, dtype), constant(-1, dtypes.s32)] * count, insert)

@@ -41,6 +41,7 @@ def _type_of(value: Any) -> Type:
 
 
 def is_elided(value: Any) -> bool:
+    """Whether the dump left out some of a constant's data."""
     return any(isinstance(part, Elided) for part in parts_of(value))
 
 
@@ -63,7 +64,8 @@ _structure(
 
 
 def _element_type(ctx: OpContext) -> Type:
-    (operand,), index = ctx.types, int(ctx["index"])
+    (operand,) = ctx.types
+    index = int(ctx["index"])
     if not isinstance(operand, TupleType):
         raise ctx.error(f"needs a tuple, but is given {operand}")
     ctx.need(0 <= index < len(operand.elements), f"an index below {len(operand.elements)}, but has {index}")
@@ -208,7 +210,7 @@ _structure(
 
 
 def branches(ctx: OpContext) -> Sequence[Function]:
-    """In the order of their operands. With a pred selector, the first is for true."""
+    """The functions of a `conditional`, in the order of their operands. With a pred selector, the first is for true."""
     pair = [ctx[name] for name in ("true_computation", "false_computation") if ctx[name]]
     return ctx["branch_computations"] or pair
 

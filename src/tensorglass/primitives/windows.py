@@ -33,6 +33,7 @@ class Window:
 
     @property
     def padding(self) -> Padding:
+        """The edge padding, with the dilation of the input as interior padding."""
         return tuple((low, high, spacing - 1) for (low, high), spacing in zip(self._edges, self._spacings, strict=True))
 
     def verify(self, rank: int) -> None:
@@ -46,13 +47,16 @@ class Window:
 
     def positions(self, shape: Sequence[Size]) -> Shape:
         """How many places the window fits in, along each axis."""
-        each = zip(padded_shape(shape, self.padding), self.shape, self.strides, self.dilations, strict=True)
-        return tuple(sizes.maximum((n - (size - 1) * gap - 1) // step + 1, 0) for n, size, step, gap in each)
+        counts = []
+        for axis, extent in enumerate(padded_shape(shape, self.padding)):
+            span = (self.shape[axis] - 1) * self.dilations[axis] + 1
+            counts.append(sizes.maximum((extent - span) // self.strides[axis] + 1, 0))
+        return tuple(counts)
 
     def reach(self, position: Sequence[Size], offset: Sequence[Size]) -> Index:
         """The index in the padded tensor of an element of the window at a position."""
-        each = zip(position, offset, self.strides, self.dilations, strict=True)
-        return tuple(at * step + within * gap for at, within, step, gap in each)
+        each_axis = zip(position, offset, self.strides, self.dilations, strict=True)
+        return tuple(at * stride + within * dilation for at, within, stride, dilation in each_axis)
 
     def taps(self, ctx: CostContext) -> list[Progression]:
         """The offsets in the padded tensor of the elements of the first window, along each axis."""
@@ -68,6 +72,9 @@ class Window:
     def slide(self, padded: Array, positions: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Array]]:
         """For each offset in the window, its element at every position. The window covers the last axes."""
         for offset in np.ndindex(*self.shape):
-            each = zip(offset, positions, self.strides, self.dilations, strict=True)
-            ranges = [slice(i * gap, i * gap + count * step, step) for i, count, step, gap in each]
-            yield offset, padded[(slice(None),) * (padded.ndim - len(ranges)) + tuple(ranges)]
+            ranges = []
+            for within, count, stride, dilation in zip(offset, positions, self.strides, self.dilations, strict=True):
+                start = within * dilation
+                ranges.append(slice(start, start + count * stride, stride))
+            leading = [slice(None)] * (padded.ndim - len(ranges))
+            yield offset, padded[(*leading, *ranges)]

@@ -35,6 +35,7 @@ class Ruler:
         self.used: dict[str, int] = {}
         # By identity, since a dump shares a few type objects among very many nodes. Each keeps its type alive.
         self._bytes: dict[int, tuple[int, Type]] = {}
+        self._elements: dict[int, tuple[int, Type]] = {}
 
     def size(self, size: Size) -> int:
         if isinstance(size, int):
@@ -50,6 +51,11 @@ class Ruler:
 
     def elements(self, type: Type) -> int:
         """The elements of a tensor, or of the first in a tuple."""
+        if id(type) not in self._elements:
+            self._elements[id(type)] = self._count_elements(type), type
+        return self._elements[id(type)][0]
+
+    def _count_elements(self, type: Type) -> int:
         if isinstance(type, TensorType):
             return prod(map(self.size, type.shape))
         return self.elements(type.parts[0]) if type.parts else 0

@@ -14,7 +14,7 @@ from tensorglass.explore.measures import Ruler
 from tensorglass.explore.stats import xla_ops
 from tensorglass.importers.dialects import is_foreign
 from tensorglass.importers.regions import Overview
-from tensorglass.ir.attributes import references_in
+from tensorglass.ir.attributes import Reference, references_in
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter, post_order
@@ -53,6 +53,7 @@ class _Work(NamedTuple):
 
 
 _FREE = NodeCost(0, 0)
+_NO_ARITHMETIC = _Work(0)
 _UNKNOWN = _Work(None)
 _NEVER_STORED = ("broadcast", "iota", "size")
 
@@ -60,6 +61,12 @@ _NEVER_STORED = ("broadcast", "iota", "size")
 def callees_of(node: Node, module: Module) -> list[Function]:
     """The functions that a node's attributes refer to."""
     return [module.functions[name] for name in references_in(node.attributes) if name in module.functions]
+
+
+def callee_named(node: Node, attribute: str, module: Module) -> Function | None:
+    """The function that one attribute of a node refers to, if the module has it."""
+    reference = node.attributes.get(attribute)
+    return module.functions.get(reference.name) if isinstance(reference, Reference) else None
 
 
 def runs_callees(node: Node) -> bool:
@@ -100,8 +107,8 @@ class Costs:
         op = OPS.get(node.op)
         if op is None and node in self._expansions:
             return self._of_foreign(node)
-        if node.op == "fusion" and (callees := callees_of(node, self.module)):
-            return self.of_kernel(callees[0])
+        if node.op == "fusion" and (fused := callee_named(node, "calls", self.module)):
+            return self.of_kernel(fused)
         if node.op in PASSES_ON or not (op.moves_data if op else xla_ops.moves_data(node)):
             return _FREE
         work = self._work(node, None)
@@ -208,10 +215,11 @@ class Costs:
             return _Work(sum(self.of_kernel(callee).flops for callee in callees_of(node, self.module)))
         if op is None:
             return _Work(xla_ops.flops(node, self.ruler, lambda primitive: self._work(primitive, None).flops))
-        if wanted is None and node.op in xla_ops.BOOKKEEPING:
-            return _Work(0)
         if wanted is None and isinstance(op.flops, int) and not op.reads_sparsely:
-            return _Work(op.flops and op.flops * self.ruler.elements(node.type))
+            # Most nodes of a dump end here, without a call of any rule.
+            return _Work(op.flops * self.ruler.elements(node.type)) if op.flops else _NO_ARITHMETIC
+        if wanted is None and node.op in xla_ops.BOOKKEEPING:
+            return _NO_ARITHMETIC
         key = _signature(node)
         if (key, wanted) in self._works:
             return self._works[key, wanted]
@@ -227,16 +235,17 @@ class Costs:
             self._well_typed[key] = _is_well_typed(ctx)
             self._kept.append(node)
         if not self._well_typed[key]:
-            return _Work(0) if op.flops == 0 or node.op in xla_ops.BOOKKEEPING else _UNKNOWN
+            return _NO_ARITHMETIC if op.flops == 0 or node.op in xla_ops.BOOKKEEPING else _UNKNOWN
         if op.decompose and op.flops is None:
             work = self._by_decomposition(node, wanted)
             return work._replace(flops=0) if node.op in xla_ops.BOOKKEEPING else work
+        reads_all = wanted is None and not op.reads_sparsely
         wanted = wanted or Footprint.whole([ctx.size(size) for size in _shape_of(node.type)])
         if isinstance(op.flops, int):
             flops: int | None = op.flops * wanted.elements
         else:
             flops = op.flops(ctx, wanted) if op.flops else None
-        reads = op.reads(ctx, wanted) if op.reads and wanted.elements else ()
+        reads = op.reads(ctx, wanted) if op.reads and wanted.elements and not reads_all else ()
         return _Work(flops, reads, op.writes(ctx) if op.writes else None)
 
     def _by_decomposition(self, node: Node, wanted: Demand) -> _Work:

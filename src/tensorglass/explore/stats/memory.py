@@ -9,8 +9,7 @@ from typing import Any
 from tensorglass.codegen.assembly import Assembly
 from tensorglass.codegen.executables import Arena
 from tensorglass.explore.measures import Ruler
-from tensorglass.explore.stats.costs import PASSES_ON, callees_of
-from tensorglass.explore.stats.run_counts import callee_named
+from tensorglass.explore.stats.costs import PASSES_ON, callee_named, callees_of
 from tensorglass.explore.stats.xla_ops import is_annotation
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
@@ -232,8 +231,8 @@ class _Liveness:
     def _updated(self, node: Node) -> int | None:
         """The position of the operand that a node, or the root of a fusion, overwrites in place."""
         root = node
-        if node.op == "fusion" and (callees := callees_of(node, self.module)):
-            root = callees[0].result
+        if node.op == "fusion" and (fused := callee_named(node, "calls", self.module)):
+            root = fused.result
         op = OPS.get(root.op)
         if not (op and op.writes and root.operands) or node.type.parts:
             return None

@@ -4,9 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from tensorglass.explore.stats.costs import callees_of, runs_callees
+from tensorglass.explore.stats.costs import callee_named, callees_of, runs_callees
 from tensorglass.explore.stats.xla_ops import attribute_text
-from tensorglass.ir.attributes import Reference
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.matching.matches import match
@@ -79,12 +78,6 @@ class RunCounts:
         body = callee_named(loop, "body", self.module)
         # The condition runs once more than the body, when it fails.
         return [(callee, trips if callee is body else trips + 1) for callee in callees]
-
-
-def callee_named(node: Node, attribute: str, module: Module) -> Function | None:
-    """The function that one attribute of a node refers to, if the module has it."""
-    reference = node.attributes.get(attribute)
-    return module.functions.get(reference.name) if isinstance(reference, Reference) else None
 
 
 def trip_count(loop: Node, module: Module) -> int | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tensorglass.codegen.assembly import Assembly
 from tensorglass.explore.measures import Ruler
 from tensorglass.explore.stats import memory
-from tensorglass.explore.stats.costs import Costs, NodeCost, callees_of
+from tensorglass.explore.stats.costs import Costs, NodeCost, callee_named, callees_of
 from tensorglass.explore.stats.memory import LiveRange
 from tensorglass.explore.stats.run_counts import RunCounts
 from tensorglass.explore.stats.xla_ops import attribute_text, collective_kind
@@ -160,9 +160,8 @@ class Survey:
     def source_of(self, node: Node) -> str | None:
         """The line of the user's program that a node came from, or else that of the file which was read."""
         place = self.origins.of(node)
-        if not place and node.op == "fusion":
-            inside = (self.origins.of(callee.result) for callee in callees_of(node, self.module))
-            place = next(filter(None, inside), None)
+        if not place and node.op == "fusion" and (fused := callee_named(node, "calls", self.module)):
+            place = self.origins.of(fused.result)
         place = place or node.location
         return place.without_column() if place else None
 

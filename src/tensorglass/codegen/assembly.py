@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from tensorglass.codegen.executables import Allocation, ConstantInitializer, Executable, RoutineABI
+from tensorglass.codegen.executables import Allocation, ConstantInitializer, ConstantSource, Executable, RoutineABI
 from tensorglass.codegen.llvm.memory import ZEROS_DEFINITION
 from tensorglass.codegen.llvm.writer import identifier
 from tensorglass.codegen.partition import partition
@@ -15,63 +15,80 @@ from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.sizes import Atom, Sizes
 from tensorglass.ir.targets import Target
+from tensorglass.ir.types import TensorType
 from tensorglass.ir.values import fold
 from tensorglass.kernels.memory.arena import Lifetime, timeline
 from tensorglass.kernels.memory.plans import Copy, Derived, Launch, Plan, Require, Slot, actions_in, plan, slots_of
 from tensorglass.kernels.verify.bounds_checks import guard
 
 
-class Code(Protocol):
-    """That of one kernel."""
+class KernelCode(Protocol):
+    """The LLVM IR of one kernel, as any back end writes it."""
 
     name: str
     functions: list[str]
     declarations: set[str]
 
 
-C = TypeVar("C", bound=Code)
+Code = TypeVar("Code", bound=KernelCode)
 
 
 class NumberedPlan:
+    """A plan with the name of its routine and a number for each slot: inputs first, then outputs, then the rest."""
+
     def __init__(self, name: str, plan: Plan) -> None:
-        self.name, self.plan, actions = name, plan, list(actions_in(plan.actions))
-        slots = dict.fromkeys([*plan.inputs, *plan.outputs, *(slot for x in actions for slot in slots_of(x))])
+        self.name = name
+        self.plan = plan
+        actions = list(actions_in(plan.actions))
+        touched = [slot for action in actions for slot in slots_of(action)]
+        slots = dict.fromkeys([*plan.inputs, *plan.outputs, *touched])
         self.numbers = {slot: number for number, slot in enumerate(slots)}
-        self.kernels = list(dict.fromkeys(x.kernel for x in actions if isinstance(x, Launch)))
+        self.kernels = list(dict.fromkeys(action.kernel for action in actions if isinstance(action, Launch)))
 
 
-class Assembly(ABC, Generic[C]):
+class Assembly(ABC, Generic[Code]):
+    """The generated code of a program, with the plans that it came from.
+
+    Making one writes all the LLVM IR, and `executable` compiles it. A kernel whose name is not in
+    `trusted` was written by the user, so it gets bounds checks.
+    """
+
     def __init__(self, module: Module, symbols: Sequence[Atom], trusted: Container[str]) -> None:
-        """The kernels that are not `trusted`, because we did not make them, get guards."""
-        self.symbols, self._trusted = symbols, trusted
+        self.symbols = symbols
+        self._trusted = trusted
         self.module, functions = partition(module)
         self.launches: list[Launch | Copy] = []
-        """In the order of their entries in a profile."""
+        """Every launch and copy, in the order of their entries in a profile."""
         self.faults: list[Error] = []
-        """What each number above 0 in `FAULT` means."""
-        self.kernels: dict[Kernel, C] = {}
+        """The error for each number that code may store in `FAULT`, counting from 1."""
+        self.kernels: dict[Kernel, Code] = {}
         self.definitions: list[str] = []
-        """In LLVM's language, apart from the kernels."""
+        """The LLVM definitions other than the kernels."""
         self.plans = {
             function: NumberedPlan(f"run.{number}" if number else "run", plan(self.module, function, trusted))
             for number, function in enumerate(functions)
         }
-        outlines = {function: self._outline(each) for function, each in self.plans.items()}
+        abis = {function: self._add_routine(numbered) for function, numbered in self.plans.items()}
         self.timed = len(self.launches)
-        """The later ones make constants."""
-        self._makers: dict[Kernel, tuple[RoutineABI, str]] = {}
-        self._recipes: dict[Derived, ConstantInitializer] = {}
-        self.abis = {x: self._with_constants(outline, self.plans[x]) for x, outline in outlines.items()}
+        """How many of `launches` belong to calls. The later ones initialise constants at load time."""
+        self._initializer_routines: dict[Kernel, tuple[RoutineABI, str]] = {}
+        """For each kernel that runs at load time, the routine that launches it, and its text."""
+        self._initializers: dict[Derived, ConstantInitializer] = {}
+        self.abis = {
+            function: replace(abi, constants=self._constants(self.plans[function])) for function, abi in abis.items()
+        }
 
     @abstractmethod
-    def write_kernel(self, name: str, kernel: Kernel) -> C: ...
+    def write_kernel(self, name: str, kernel: Kernel) -> Code:
+        """Write the LLVM IR of a kernel."""
 
     @abstractmethod
     def write_routine(self, numbered: NumberedPlan, abi: RoutineABI) -> RoutineABI:
-        """Write what carries a plan out, and add to its abi what that needs."""
+        """Write the routine that carries out a plan, and return its ABI with the back end's fields filled in."""
 
     @abstractmethod
-    def code(self, target: Target) -> bytes: ...
+    def code(self, target: Target) -> bytes:
+        """Compile `text` to what the device loads."""
 
     def library_for(self, kernel: Kernel, known: Sizes | None = None) -> str | None:
         """The library that does the work of a kernel in its place, if one does."""
@@ -79,68 +96,97 @@ class Assembly(ABC, Generic[C]):
 
     @property
     def text(self) -> str:
+        """The whole program as one module of LLVM IR, before optimisation."""
         declarations = sorted({line for code in self.kernels.values() for line in code.declarations})
         functions = [function for code in self.kernels.values() for function in code.functions]
         return "\n\n".join([*functions, *self.definitions, ZEROS_DEFINITION, *declarations]) + "\n"
 
     def executable(self, target: Target) -> Executable:
+        """Compile the program, and keep only what loading and calling it need."""
         routines = {function.name: abi for function, abi in self.abis.items()}
-        exports = [x.name for x in (*routines.values(), *(maker for maker, _ in self._makers.values()))]
-        return Executable(
-            self.code(target), exports, routines, self.module.entry.result.type, self.symbols, self.faults
-        )
+        exports = [abi.name for abi in routines.values()]
+        exports += [abi.name for abi, _ in self._initializer_routines.values()]
+        result = self.module.entry.result.type
+        return Executable(self.code(target), exports, routines, result, self.symbols, self.faults)
 
-    def kernel(self, kernel: Kernel) -> C:
+    def kernel(self, kernel: Kernel) -> Code:
+        """The code of a kernel, which is written on first use."""
         if kernel not in self.kernels:
-            name, safe = f"k{len(self.kernels)}.{identifier(kernel.name)}", kernel
-            if kernel.name not in self._trusted:
-                guarded = guard(kernel, len(self.faults) + 1)
-                safe, self.faults = guarded.kernel, self.faults + guarded.faults
-            self.kernels[kernel] = self.write_kernel(name, safe)
+            name = f"k{len(self.kernels)}.{identifier(kernel.name)}"
+            self.kernels[kernel] = self.write_kernel(name, self._bounds_checked(kernel))
         return self.kernels[kernel]
 
     def launch_number(self, action: Launch | Copy) -> int:
+        """Give a launch or a copy the next entry of a profile."""
         self.launches.append(action)
         return len(self.launches) - 1
 
     def fault_number(self, action: Require) -> int:
+        """Give a run-time check the next number for `FAULT`."""
         self.faults.append(Error(action.node.attributes["complaint"], action.node.location))
         return len(self.faults)
 
-    def _outline(self, numbered: NumberedPlan) -> RoutineABI:
-        """All of a abi but its constants."""
-        plan, numbers = numbered.plan, numbered.numbers
-        outputs = [
-            plan.inputs.index(x) if x.origin.op == "parameter" and x in plan.inputs else x.type for x in plan.outputs
-        ]
-        spans, given = timeline(plan)[0], set(plan.inputs)
-        temporaries = {numbers[slot]: Lifetime(slot.type.bytes, *span) for slot, span in spans.items()}
-        made = (slot for action in actions_in(plan.actions) if isinstance(action, Launch) for slot in action.slots)
-        origins = {slot.home: slot.origin for slot in made}  # an output is better known by what makes it
-        allocations = [
-            Allocation.of(origins.get(slot, slot.origin), slot.type)
-            for slot in (*plan.outputs, *spans)
-            if slot not in given
-        ]
-        return self.write_routine(numbered, RoutineABI(numbered.name, len(numbers), outputs, temporaries, allocations))
+    def _bounds_checked(self, kernel: Kernel) -> Kernel:
+        if kernel.name in self._trusted:
+            return kernel
+        guarded = guard(kernel, len(self.faults) + 1)
+        self.faults += guarded.faults
+        return guarded.kernel
 
-    def _with_constants(self, outline: RoutineABI, numbered: NumberedPlan) -> RoutineABI:
-        each = ((number, slot.data) for slot, number in numbered.numbers.items() if slot.data is not None)
-        return replace(outline, constants={number: fold(data, self._sources, self._recipe) for number, data in each})
+    def _add_routine(self, numbered: NumberedPlan) -> RoutineABI:
+        """Write the routine for a plan, and return its ABI, as yet without constants."""
+        plan = numbered.plan
+        outputs = [_output(plan, slot) for slot in plan.outputs]
+        live_ranges, _ = timeline(plan)
+        temporaries = {
+            numbered.numbers[slot]: Lifetime(slot.type.bytes, *live_range) for slot, live_range in live_ranges.items()
+        }
+        allocations = _allocations(plan, [*plan.outputs, *live_ranges])
+        abi = RoutineABI(numbered.name, len(numbered.numbers), outputs, temporaries, allocations)
+        return self.write_routine(numbered, abi)
 
-    def _sources(self, data: Array | Derived) -> Sequence[Any]:
-        return [x.data for x in data.launch.slots] if isinstance(data, Derived) and data not in self._recipes else ()
+    # Constants
 
-    def _recipe(
-        self, data: Array | Derived, sources: Sequence[Array | ConstantInitializer]
-    ) -> Array | ConstantInitializer:
+    def _constants(self, numbered: NumberedPlan) -> dict[int, ConstantSource]:
+        return {
+            number: fold(slot.data, self._unvisited_operands, self._constant_source)
+            for slot, number in numbered.numbers.items()
+            if slot.data is not None
+        }
+
+    def _unvisited_operands(self, data: Array | Derived) -> Sequence[Any]:
+        if isinstance(data, Derived) and data not in self._initializers:
+            return [slot.data for slot in data.launch.slots]
+        return ()
+
+    def _constant_source(self, data: Array | Derived, sources: Sequence[ConstantSource]) -> ConstantSource:
         if not isinstance(data, Derived):
             return data
-        if (kernel := data.launch.kernel) not in self._makers:
-            slots, count = [Slot(x.type, data.launch.node) for x in kernel.buffers], len(kernel.inputs)
-            alone = Plan(slots[:count], slots[count:], [replace(data.launch, slots=slots)])
-            self._makers[kernel] = (
-                self._outline(NumberedPlan(f"prepare.{len(self._makers)}", alone)),
-                str(replace(kernel, name="")),
-            )
-        return self._recipes.setdefault(data, ConstantInitializer(*self._makers[kernel], sources, data.output))
+        if data not in self._initializers:
+            routine, text = self._initializer_routine(data.launch)
+            self._initializers[data] = ConstantInitializer(routine, text, sources, data.output)
+        return self._initializers[data]
+
+    def _initializer_routine(self, launch: Launch) -> tuple[RoutineABI, str]:
+        kernel = launch.kernel
+        if kernel not in self._initializer_routines:
+            slots = [Slot(buffer.type, launch.node) for buffer in kernel.buffers]
+            count = len(kernel.inputs)
+            alone = Plan(slots[:count], slots[count:], [replace(launch, slots=slots)])
+            abi = self._add_routine(NumberedPlan(f"prepare.{len(self._initializer_routines)}", alone))
+            self._initializer_routines[kernel] = abi, str(replace(kernel, name=""))
+        return self._initializer_routines[kernel]
+
+
+def _output(plan: Plan, slot: Slot) -> TensorType | int:
+    """The type of an output to allocate, or the number of the donated input whose buffer it reuses."""
+    is_donated = slot.origin.op == "parameter" and slot in plan.inputs
+    return plan.inputs.index(slot) if is_donated else slot.type
+
+
+def _allocations(plan: Plan, slots: Sequence[Slot]) -> list[Allocation]:
+    """Describe the slots that a call allocates, naming each after the node that computes it."""
+    launches = (action for action in actions_in(plan.actions) if isinstance(action, Launch))
+    origins = {slot.home: slot.origin for launch in launches for slot in launch.slots}
+    inputs = set(plan.inputs)
+    return [Allocation.of(origins.get(slot, slot.origin), slot.type) for slot in slots if slot not in inputs]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
@@ -16,7 +19,7 @@ from tensorglass.kernels.memory.arena import Lifetime, lay_out
 
 
 class Allocation(NamedTuple):
-    """One buffer, as a user knows it."""
+    """A buffer that a call allocates, as an out-of-memory error describes it to the user."""
 
     name: str
     type: TensorType
@@ -24,59 +27,88 @@ class Allocation(NamedTuple):
 
     @staticmethod
     def of(node: Node, type: TensorType) -> Allocation:
-        """Without the text of the file, since it may go into the cache."""
-        return Allocation(node.name or node.op, type, node.location and node.location._replace(source=""))
+        """The buffer for a node's value. Its location drops the source text, which must not go into the cache."""
+        location = node.location and node.location._replace(source="")
+        return Allocation(node.name or node.op, type, location)
 
 
 @dataclass(frozen=True, eq=False)
 class RoutineABI:
-    """What it takes to call one routine. Slots go by number: first the inputs, and then the new outputs."""
+    """The calling convention of one routine. Its slots are numbered: the inputs, the new outputs, then the rest."""
 
     name: str
     slots: int
     outputs: Sequence[TensorType | int]
-    """A number is that of the donated input in whose place the output is made."""
+    """For each output, its type, or the number of the donated input whose buffer it reuses."""
     temporaries: Mapping[int, Lifetime]
     allocations: Sequence[Allocation]
-    """The outputs and the temporaries, for an error."""
-    constants: Mapping[int, Array | ConstantInitializer] = field(default_factory=dict)
+    """The outputs and the temporaries, for an out-of-memory error."""
+    constants: Mapping[int, ConstantSource] = field(default_factory=dict)
     shared: Sequence[Size] = ()
-    """The scratch memory that each kernel needs."""
+    """The bytes of scratch memory that each kernel needs for all its threads together."""
     private: Sequence[Size] = ()
-    """That which each needs for each thread."""
+    """The bytes of scratch memory that each kernel needs for each thread."""
     is_parallel: bool = False
     steps: Sequence[Any] = ()
-    """For a back end whose host, and not its code, leads from one kernel to the next."""
+    """The host's steps, for a back end whose routines are not native code."""
+
+    def new_outputs(self, known: Sizes) -> list[tuple[list[int], np.dtype[np.generic], int]]:
+        """The shape, the dtype and the length in bytes of each output that a call must allocate."""
+        layouts = []
+        for output in self.outputs:
+            if isinstance(output, TensorType):
+                shape = [value_of(size, known) for size in output.shape]
+                dtype = output.dtype.numpy
+                layouts.append((shape, dtype, math.prod(shape) * dtype.itemsize))
+        return layouts
 
 
 @dataclass(frozen=True, eq=False)
 class ConstantInitializer:
-    """For a constant that a kernel makes of others when the program is loaded, such as packed weights."""
+    """How to compute a constant from others at load time, such as packed weights: by one launch of a kernel."""
 
     routine: RoutineABI
     text: str
-    """That of the kernel. Programs share what equal kernels have made of the same arrays."""
-    sources: Sequence[Array | ConstantInitializer]
+    """The kernel's text. Programs share the constants that equal kernels compute from the same arrays."""
+    sources: Sequence[ConstantSource]
     output: int
+    """Which of the kernel's outputs the constant is."""
+
+
+ConstantSource: TypeAlias = Array | ConstantInitializer
+"""A constant as an executable holds it: its data, or how to compute it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Executable:
+    """Compiled code with all that a `Loader` needs to make it callable."""
+
     code: bytes
+    """An object file, or PTX."""
     exports: Sequence[str]
     routines: Mapping[str, RoutineABI]
-    """By the names of their functions."""
+    """The routine for each native function, by the function's name."""
     result: Type
     symbols: Sequence[Atom]
     faults: Sequence[Error]
-    """What each number above 0 in `FAULT` means."""
+    """The error for each number that the code may store in `FAULT`, counting from 1."""
+
+    def error(self, fault: int) -> Error:
+        """A fresh error to raise for a number in `FAULT`."""
+        template = self.faults[fault - 1]
+        return Error(template.message, template.location)
 
 
 class Arena:
-    """The tensors of a routine, then scratch memory for one kernel, then some for each thread."""
+    """The layout of a call's working memory: its temporaries, then shared scratch memory, then each thread's.
+
+    Kernels run one at a time, so they all use the same scratch memory.
+    """
 
     def __init__(self, routine: RoutineABI, known: Sizes, threads: int) -> None:
         self.offsets, self.shared_at = lay_out(routine.temporaries, lambda size: value_of(size, known))
-        self.private_at = self.shared_at + max((value_of(size, known) for size in routine.shared), default=0)
+        shared = max((value_of(size, known) for size in routine.shared), default=0)
+        self.private_at = self.shared_at + shared
         self.private = max((value_of(size, known) for size in routine.private), default=0)
-        self.bytes = self.private_at + (threads if routine.is_parallel else 1) * self.private
+        copies = threads if routine.is_parallel else 1
+        self.bytes = self.private_at + copies * self.private

@@ -1,1 +1,1 @@
-"""Machine code for this CPU, and the runtime that calls it."""
+"""LLVM IR for the CPU: its kernels, and the routines that launch them."""

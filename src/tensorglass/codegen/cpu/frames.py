@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from tensorglass.codegen.llvm.indices import Indices
-from tensorglass.codegen.llvm.writer import Value, Writer
+from tensorglass.codegen.llvm.writer import LLVMValue, Writer
 from tensorglass.ir.sizes import Atom
 
 
 class Word(IntEnum):
-    """The first words. After them come the symbolic sizes, and then the address of each slot."""
+    """The layout of a frame's header. After it come the symbolic sizes, and then the address of each slot."""
 
     TEAM = 0
+    """The team of threads that runs the parallel loops."""
     SPREAD = 1
     """The function that shares tasks out among the team."""
     PROFILE = 2
@@ -21,7 +22,7 @@ class Word(IntEnum):
     PRIVATE = 4
     """Scratch memory for the first thread."""
     PRIVATE_BYTES = 5
-    """How much further on that of each next thread is."""
+    """The distance from one thread's scratch memory to the next one's."""
     FAULT = 6
     """0, or the number of an access that was out of bounds or of a requirement that failed. It ends every loop."""
     LAST_POLL = 7
@@ -32,16 +33,33 @@ class Word(IntEnum):
     """What the handler of a signal raised, as `PyErr_Fetch` gives it."""
 
 
-FRAME = Value("%frame", "ptr")
+FRAME = LLVMValue("%frame", "ptr")
+_ARGUMENTS = LLVMValue("%arguments", "ptr")
+"""A launch's table with, for each buffer of its kernel, the number of the word that has its address."""
+LAUNCH_PARAMETERS = f"{FRAME}, {_ARGUMENTS}"
+"""The parameters of every function that a routine launches."""
 
 
-def read_word(writer: Writer, number: Value | int, element: str = "ptr") -> Value:
-    """One of those that never change during a call."""
-    address = writer.offset(FRAME, "i64", number if isinstance(number, Value) else int(number))
+def word_address(writer: Writer, number: LLVMValue | int) -> LLVMValue:
+    """The address of a word of the frame."""
+    return writer.offset(FRAME, "i64", number if isinstance(number, LLVMValue) else int(number))
+
+
+def read_word(writer: Writer, number: LLVMValue | int, element: str = "ptr") -> LLVMValue:
+    """Load a word of the frame that never changes during a call."""
+    address = word_address(writer, number)
     return writer.pure(element, 0, f"load {element}, {address}, !invariant.load !{{}}")
 
 
+def read_argument(writer: Writer, position: int) -> LLVMValue:
+    """Load the address of one of the launch's buffers."""
+    entry = writer.offset(_ARGUMENTS, "i32", position)
+    word = writer.pure("i32", 0, f"load i32, {entry}")
+    return read_word(writer, word)
+
+
 def read_sizes(writer: Writer, symbols: Sequence[Atom]) -> Indices:
+    """Load the symbolic sizes from the frame, to compute indices with."""
     indices = Indices(writer)
     for number, symbol in enumerate(symbols, len(Word)):
         indices.symbols[symbol] = read_word(writer, number, "i64")

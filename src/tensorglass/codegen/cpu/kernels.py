@@ -1,51 +1,65 @@
-"""A kernel as LLVM functions for the CPU: one for each parallel loop, and one for each stretch between."""
+"""A kernel as LLVM functions for the CPU.
+
+Each part of a kernel, which is a parallel loop or the serial code between two, becomes a task function
+that finds its buffers in the frame, and a body that takes them as `noalias` parameters. The kernel's own
+function runs the parts in order.
+"""
 
 from collections.abc import Sequence
 
-from tensorglass.codegen.cpu.frames import FRAME, Word, read_sizes, read_word
-from tensorglass.codegen.llvm.emitter import emit_block
+from tensorglass.codegen.cpu.frames import LAUNCH_PARAMETERS, Word, read_argument, read_sizes, read_word, word_address
+from tensorglass.codegen.llvm.capabilities import Capabilities
+from tensorglass.codegen.llvm.emitter import Emitter
 from tensorglass.codegen.llvm.indices import Indices
-from tensorglass.codegen.llvm.writer import Value, Writer
+from tensorglass.codegen.llvm.lanes import Lanes
+from tensorglass.codegen.llvm.memory import Memory
+from tensorglass.codegen.llvm.writer import LLVMValue, Writer
 from tensorglass.ir import sizes
 from tensorglass.ir.indexing import unflatten
-from tensorglass.ir.loops import Buffer, Kernel, Local, statements_in
+from tensorglass.ir.loops import Block, Buffer, Kernel, Local, statements_in, stored_by
 from tensorglass.ir.sizes import Atom, Symbol
 from tensorglass.kernels.lower.parts import Part, Scratch, is_outermost_loop, lasting_buffers, parts_of
 from tensorglass.kernels.verify.bounds_checks import FAULT
 
+CPU_CAPABILITIES = Capabilities(has_libm=True, has_masked_memory_ops=True, has_fast_64_bit_indices=True)
 _LARGEST_ON_STACK = 16 << 10
+"""In bytes."""
 _MOST_ON_STACK = 64
-_ARGUMENTS = Value("%arguments", "ptr")
-"""For each of the kernel's buffers, the number of the word of the frame that has its address."""
-LAUNCH_PARAMETERS = f"{FRAME}, {_ARGUMENTS}"
+"""In buffers."""
+_TASK = LLVMValue("%task", "i64")
+_THREAD = LLVMValue("%thread", "i64")
 
 
-def argument(writer: Writer, number: int) -> Value:
-    word = writer.pure("i32", 0, f"load i32, {writer.offset(_ARGUMENTS, 'i32', number)}")
-    return read_word(writer, word)
+class HostKernelCode:
+    """The LLVM functions of one kernel for the CPU, and the scratch memory that they need."""
 
-
-class KernelCode:
     def __init__(self, name: str, kernel: Kernel, symbols: Sequence[Atom]) -> None:
-        self.name, self.kernel, self.symbols = name, kernel, symbols
+        self.name = name
+        self.kernel = kernel
+        self.symbols = symbols
         self.is_parallel = any(map(is_outermost_loop, kernel.body))
         shared = lasting_buffers(kernel.body)
-        local = [x.buffer for x in statements_in(kernel.body) if isinstance(x, Local) and x.buffer not in shared]
-        self.shared, self.private = Scratch(shared), Scratch(_too_large_for_stack(local))
+        declared = [statement.buffer for statement in statements_in(kernel.body) if isinstance(statement, Local)]
+        private = [buffer for buffer in declared if buffer not in shared]
+        self.shared = Scratch(shared)
+        """The buffers that outlive one part, which all threads see."""
+        self.private = Scratch(_too_large_for_stack(private))
+        """The buffers of which each thread has a copy, apart from those on its stack."""
         self.declarations: set[str] = set()
         self.functions: list[str] = []
         self._write_kernel()
 
     def _write_kernel(self) -> None:
-        """The function that runs the parts in order. It returns whether a signal interrupted it."""
-        writer = Writer()
+        """Write the function that runs the parts in order. It returns whether a signal interrupted it."""
+        writer = Writer(CPU_CAPABILITIES)
         indices = read_sizes(writer, self.symbols)
         for number, part in enumerate(parts_of(self.kernel.body)):
             task = f"{self.name}.{number}"
             self._write_task(task, part)
             if part.loops:
                 count = indices.value(part.count)
-                spread, team = read_word(writer, Word.SPREAD), read_word(writer, Word.TEAM)
+                spread = read_word(writer, Word.SPREAD)
+                team = read_word(writer, Word.TEAM)
                 job = f"ptr @{task}, {LAUNCH_PARAMETERS}, {count}, ptr @poll"
                 is_interrupted = writer.fresh("i1", 0, f"call i1 {spread.text}({team}, {job})")
                 writer.return_if(is_interrupted, "i1 true")
@@ -55,38 +69,60 @@ class KernelCode:
         self.functions.append(writer.function(signature, "noinline ", result="i1 false"))
 
     def _write_task(self, name: str, part: Part) -> None:
-        """Find the buffers and this task's point of the parallel loops, and run the block there."""
-        writer, loops = Writer(), part.loops
+        """Write the function that runs one iteration of a part's parallel loops, given its flat number."""
+        writer = Writer(CPU_CAPABILITIES)
         indices = read_sizes(writer, self.symbols)
-        extents = [loop.extent for loop in loops]
+        extents = [loop.extent for loop in part.loops]
         task = Symbol("task", sizes.product(extents))
-        indices.symbols[task] = Value("%task", "i64")
-        pointers = {buffer: self._pointer(buffer, indices) for buffer in part.buffers}
-        pointers = {buffer: pointer for buffer, pointer in pointers.items() if pointer}
-        numbers = {symbol: indices.symbols[symbol] for symbol in self.symbols}
-        numbers |= {x.variable: indices.value(i) for x, i in zip(loops, unflatten(task.size, extents), strict=True)}
-        body, declarations = emit_block(f"{name}.body", part.body, list(pointers), list(numbers))
-        writer.do(f"call void @{name}.body({', '.join(map(str, [*pointers.values(), *numbers.values()]))})")
-        self.functions += [
-            body,
-            writer.function(f"internal void @{name}({LAUNCH_PARAMETERS}, i64 %task, i64 %thread)"),
-        ]
-        self.declarations |= declarations
+        indices.symbols[task] = _TASK
+        pointers = {buffer: pointer for buffer in part.buffers if (pointer := self._pointer(buffer, indices))}
+        integers = {symbol: indices.symbols[symbol] for symbol in self.symbols}
+        for loop, index in zip(part.loops, unflatten(task.size, extents), strict=True):
+            integers[loop.variable] = indices.value(index)
+        self._write_body(f"{name}.body", part.body, list(pointers), list(integers))
+        arguments = ", ".join(map(str, [*pointers.values(), *integers.values()]))
+        writer.do(f"call void @{name}.body({arguments})")
+        self.functions.append(writer.function(f"internal void @{name}({LAUNCH_PARAMETERS}, {_TASK}, {_THREAD})"))
 
-    def _pointer(self, buffer: Buffer, indices: Indices) -> Value | None:
-        """None for a buffer that belongs on the stack."""
+    def _write_body(self, name: str, block: Block, buffers: Sequence[Buffer], symbols: Sequence[Atom]) -> None:
+        """Write a block as a function of these buffers and symbols. Its other buffers go on the stack."""
+        emitter = Emitter(CPU_CAPABILITIES)
+        writer = emitter.writer
+        written = stored_by(block)
+        parameters = []
+        for buffer in buffers:
+            pointer = LLVMValue(f"%{writer.name(buffer.name)}", "ptr")
+            emitter.memory[buffer] = Memory(emitter.indices, buffer, pointer, is_written=buffer in written)
+            parameters.append(f"ptr noalias {pointer.text}")
+        for symbol in symbols:
+            value = LLVMValue(f"%{writer.name(str(symbol))}", "i64")
+            emitter.indices.symbols[symbol] = value
+            parameters.append(str(value))
+        emitter.block(block, Lanes())
+        signature = f"internal void @{name}({', '.join(parameters)})"
+        self.functions.append(writer.function(signature, "alwaysinline "))
+        self.declarations |= writer.declarations
+
+    def _pointer(self, buffer: Buffer, indices: Indices) -> LLVMValue | None:
+        """The address of a buffer in a task, or None if it belongs on the stack."""
         writer = indices.writer
         if buffer is FAULT:
-            return writer.offset(FRAME, "i64", Word.FAULT.value)
+            return word_address(writer, Word.FAULT)
         if buffer in self.shared.offsets:
-            return writer.offset(read_word(writer, Word.SHARED), "i8", indices.value(self.shared.offsets[buffer]))
+            scratch = read_word(writer, Word.SHARED)
+            return writer.offset(scratch, "i8", indices.value(self.shared.offsets[buffer]))
         if buffer in self.private.offsets:
-            distance = writer.binary("mul", read_word(writer, Word.PRIVATE_BYTES, "i64"), Value("%thread", "i64"))
-            own = writer.offset(read_word(writer, Word.PRIVATE), "i8", distance)
-            return writer.offset(own, "i8", indices.value(self.private.offsets[buffer]))
-        return argument(writer, self.kernel.buffers.index(buffer)) if buffer in self.kernel.buffers else None
+            distance = writer.binary("mul", read_word(writer, Word.PRIVATE_BYTES, "i64"), _THREAD)
+            scratch = writer.offset(read_word(writer, Word.PRIVATE), "i8", distance)
+            return writer.offset(scratch, "i8", indices.value(self.private.offsets[buffer]))
+        if buffer in self.kernel.buffers:
+            return read_argument(writer, self.kernel.buffers.index(buffer))
+        return None
 
 
 def _too_large_for_stack(buffers: Sequence[Buffer]) -> list[Buffer]:
-    small = [x for x in buffers if isinstance(x.type.bytes, int) and x.type.bytes <= _LARGEST_ON_STACK]
-    return [buffer for buffer in buffers if buffer not in small[:_MOST_ON_STACK]]
+    small = [
+        buffer for buffer in buffers if isinstance(buffer.type.bytes, int) and buffer.type.bytes <= _LARGEST_ON_STACK
+    ]
+    on_stack = small[:_MOST_ON_STACK]
+    return [buffer for buffer in buffers if buffer not in on_stack]

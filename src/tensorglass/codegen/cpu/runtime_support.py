@@ -1,11 +1,10 @@
-"""What every program has beside its kernels, in LLVM's language: timing a launch, and noticing signals."""
+"""The support functions of every CPU program, in LLVM IR: timing a launch, and polling for signals."""
 
-from tensorglass.codegen.cpu.frames import FRAME, Word
-from tensorglass.codegen.cpu.kernels import LAUNCH_PARAMETERS
+from tensorglass.codegen.cpu.frames import FRAME, LAUNCH_PARAMETERS, Word
 from tensorglass.system import clock
 
 _POLL_NANOSECONDS = 100_000_000
-"""Taking the GIL can mean waiting 5 ms for another thread."""
+"""The least time between two polls. Taking the GIL can mean waiting 5 ms for another thread."""
 
 # Runs a kernel, and times it if the call has a profile. Returns whether the kernel was interrupted.
 LAUNCH = f"""\

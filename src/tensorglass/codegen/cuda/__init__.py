@@ -1,1 +1,1 @@
-"""The back end for NVIDIA's GPUs. Only `device.py` touches CuPy, so all else works on any machine."""
+"""PTX for NVIDIA's GPUs, and the steps by which the host launches it. Compiling needs no GPU and no CuPy."""

@@ -1,4 +1,7 @@
-"""Which kernels are matrix products that cuBLAS can take. Their indices tell, so views of operands cost nothing."""
+"""Recognising the kernels that are matrix products (GEMMs), for cuBLAS to run.
+
+The match is on a kernel's indices, so a transposed or sliced operand needs no copy.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,121 +21,182 @@ _FEWEST_PRODUCTS = 1 << 22
 _SHORTEST_SIDE = 16
 _HALVES = (dtypes.f16, dtypes.bf16)
 _DTYPES = (*_HALVES, dtypes.f32, dtypes.f64)
+_INT_LIMIT = 2**31
 
 
 def is_large_product(node: Node) -> bool:
-    """Beside a smaller or a thinner one, fusing what follows it gains more."""
+    """Whether a node is a `dot` that is worth a call of cuBLAS. A small or thin one gains more from fusion."""
     if node.op != "dot" or node.dtype not in _DTYPES:
         return False
-    sides = []
-    for name, operand in zip(("lhs", "rhs"), node.operands, strict=True):
-        batch, summed = (node.attributes.get(f"{name}_{axes}_dims", ()) for axes in ("batch", "contracting"))
-        sides.append(sizes.product(pick(operand.shape, other_axes(len(operand.shape), batch, summed))))
-    return _is_large(sides[0], sides[1], node.operands[0].tensor.size * sides[1])
+    lhs, rhs = node.operands
+    rows = _free_size(node, "lhs", lhs)
+    columns = _free_size(node, "rhs", rhs)
+    return _is_large(rows, columns, lhs.tensor.size * columns)
+
+
+def _free_size(dot: Node, side: str, operand: Node) -> Size:
+    """The product of an operand's axes that are neither batched nor contracted."""
+    batch = dot.attributes.get(f"{side}_batch_dims", ())
+    contracted = dot.attributes.get(f"{side}_contracting_dims", ())
+    return sizes.product(pick(operand.shape, other_axes(len(operand.shape), batch, contracted)))
 
 
 def _is_large(rows: Size, columns: Size, products: Size) -> bool:
-    return min(estimate(rows), estimate(columns)) >= _SHORTEST_SIDE and estimate(products) >= _FEWEST_PRODUCTS
+    shortest_side = min(estimate(rows), estimate(columns))
+    return shortest_side >= _SHORTEST_SIDE and estimate(products) >= _FEWEST_PRODUCTS
 
 
-class Matrix(NamedTuple):
+class GemmOperand(NamedTuple):
+    """Where one matrix of a GEMM lies in a buffer, in cuBLAS's column-major terms."""
+
     buffer: int
-    """Its position among the kernel's."""
+    """The position of the buffer among the kernel's."""
     dtype: str
     start: Size
     """In bytes."""
     is_transposed: bool
-    leading: Size
-    step: Size
-    """From one of the batch to the next."""
+    leading_dimension: Size
+    batch_stride: Size
 
 
 @dataclass(frozen=True)
-class Product:
-    """C = A B in cuBLAS's terms, where a matrix is stored by columns."""
+class Gemm:
+    """A strided, batched matrix product C = A B, as cuBLAS takes it."""
 
-    counts: Sequence[Size]
-    """The rows of C, its columns, the length of each sum, and the batch."""
-    matrices: Sequence[Matrix]
+    extents: Sequence[Size]
+    """m, n, k and the size of the batch, where A is m by k and B is k by n."""
+    matrices: Sequence[GemmOperand]
+    """A, B and C."""
 
-    def suits(self, known: Sizes) -> bool:
-        """Its sizes have 32 bits, and the columns of a matrix may not overlap."""
-        m, n, k, batch = (value_of(count, known) for count in self.counts)
-        heights = (k if self.matrices[0].is_transposed else m, n if self.matrices[1].is_transposed else k, m)
-        fits = (height <= value_of(x.leading, known) < 2**31 for x, height in zip(self.matrices, heights, strict=True))
-        return all(0 < count < 2**31 for count in (m, n, k, batch)) and all(fits)
+    def is_supported(self, known: Sizes) -> bool:
+        """Whether cuBLAS accepts these sizes: they fit in 32 bits, and no matrix has overlapping columns."""
+        m, n, k, batch = (value_of(extent, known) for extent in self.extents)
+        if not all(0 < extent < _INT_LIMIT for extent in (m, n, k, batch)):
+            return False
+        for matrix, (rows, columns) in zip(self.matrices, [(m, k), (k, n), (m, n)], strict=True):
+            stored_rows = columns if matrix.is_transposed else rows
+            if not stored_rows <= value_of(matrix.leading_dimension, known) < _INT_LIMIT:
+                return False
+        return True
 
 
-_Access = tuple[Buffer, Size]
+class _IndexedBuffer(NamedTuple):
+    buffer: Buffer
+    position: Size
 
 
-def product_in(kernel: Kernel, schedule: KernelSchedule) -> Product | None:
+def product_in(kernel: Kernel, schedule: KernelSchedule) -> Gemm | None:
+    """The GEMM that computes a whole kernel, if it is a large one and the user has not scheduled it."""
     nests = (schedule.original or schedule.algorithm).nests
-    if schedule.is_given or len(nests) != 1 or not (accesses := _accesses(nests[0])):
+    if schedule.is_given or len(nests) != 1:
         return None
+    accesses = _product_accesses(nests[0])
+    if not accesses:
+        return None
+    # Normalising merges adjacent axes, so that a product of higher rank may come down to m, n, k and a batch.
     scheduler = Scheduler(Schedule.of(nests[0]))
     scheduler.normalise()
-    indices = [scheduler.schedule.indices[index] for _, index in accesses]
-    if not (axes := _roles(scheduler.axes(), indices)):
+    a, b, c = (_IndexedBuffer(buffer, scheduler.schedule.indices[index]) for buffer, index in accesses)
+    axes = _gemm_axes(scheduler.axes(), a.position, b.position)
+    if not axes:
         return None
     m, n, k, batch = axes
-    if sizes.stride(indices[2], m.symbol) != 1:  # then it is the transpose that is stored by columns
-        m, n, indices[:2], accesses[:2] = n, m, indices[1::-1], accesses[1::-1]
-    counts = [m.extent, n.extent, k.extent, batch.extent if batch else 1]
-    matrices = [
-        _matrix(kernel, buffer, index, *pair, batch)
-        for (buffer, _), index, pair in zip(accesses, indices, [(m, k), (k, n), (m, n)], strict=True)
-    ]
-    found = [matrix for matrix in matrices if matrix]
-    is_valid = len(found) == 3 and not found[2].is_transposed
-    return Product(counts, found) if is_valid and _is_large(m.extent, n.extent, sizes.product(counts)) else None
-
-
-def _accesses(nest: Nest) -> list[_Access] | None:
-    """Of the two factors and of the result, if the nest does nothing else."""
-    fold, (write, *others) = nest.fold, nest.writes
-    if (
-        others
-        or write.guard
-        or not (fold and fold.identity and (fold.updated[0].op, fold.term.op) == ("add", "multiply"))
-    ):
+    if sizes.stride(c.position, m.symbol) != 1:
+        # C is row-major, so compute its transpose, which is the transpose of B times that of A.
+        m, n = n, m
+        a, b = b, a
+    left = _operand(kernel, a, m, k, batch)
+    right = _operand(kernel, b, k, n, batch)
+    result = _operand(kernel, c, m, n, batch)
+    if not (left and right and result) or result.is_transposed:
         return None
-    a, b = (_unconverted(x, x.operands[0].dtype) if x.operands else x for x in fold.term.operands)
-    starts_at_zero = fold.initial[0].op == "constant" and fold.initial[0].attributes["value"] == 0
-    if not (starts_at_zero and _unconverted(write.value, write.value.dtype) is fold.totals[0]):
+    extents = [m.extent, n.extent, k.extent, batch.extent if batch else 1]
+    if not _is_large(m.extent, n.extent, sizes.product(extents)):
         return None
-    if any(x.op != "load" or mask_of(x) or x.operands for x in (a, b)) or not a.dtype == b.dtype in _DTYPES:
+    return Gemm(extents, [left, right, result])
+
+
+def _product_accesses(nest: Nest) -> list[_IndexedBuffer] | None:
+    """The loads of the two factors and the store of the result, if a nest only sums their products."""
+    fold = nest.fold
+    write, *other_writes = nest.writes
+    if other_writes or write.guard or not (fold and fold.identity):
         return None
-    if write.value.dtype not in (a.dtype, fold.term.dtype) or (
-        a.dtype in _HALVES and fold.term.dtype is not dtypes.f32
-    ):
+    if (fold.updated[0].op, fold.term.op) != ("add", "multiply"):
         return None
-    return [*((x.attributes["buffer"], x.attributes["index"]) for x in (a, b)), (write.buffer, write.index)]
+    initial = fold.initial[0]
+    starts_at_zero = initial.op == "constant" and initial.attributes["value"] == 0
+    if not starts_at_zero or _before_narrowing(write.value) is not fold.totals[0]:
+        return None
+    a, b = map(_before_widening, fold.term.operands)
+    if not (_is_plain_load(a) and _is_plain_load(b)):
+        return None
+    if a.dtype != b.dtype or not _supports_dtypes(a.dtype, fold.term.dtype, write.value.dtype):
+        return None
+    loads = [_IndexedBuffer(load.attributes["buffer"], load.attributes["index"]) for load in (a, b)]
+    return [*loads, _IndexedBuffer(write.buffer, write.index)]
 
 
-def _unconverted(node: Node, narrower: DType) -> Node:
-    """cuBLAS itself sums half precision in f32."""
-    return node.operands[0] if node.op == "convert" and narrower in _HALVES else node
+def _is_plain_load(node: Node) -> bool:
+    return node.op == "load" and not mask_of(node) and not node.operands
 
 
-def _roles(axes: Sequence[Axis], indices: Sequence[Size]) -> tuple[Axis, Axis, Axis, Axis | None] | None:
+def _supports_dtypes(factors: DType, accumulator: DType, result: DType) -> bool:
+    if factors in _HALVES and accumulator is not dtypes.f32:
+        return False
+    return factors in _DTYPES and result in (factors, accumulator)
+
+
+def _before_widening(factor: Node) -> Node:
+    """Look through a conversion from half precision, since cuBLAS itself accumulates that in f32."""
+    is_widened = factor.op == "convert" and factor.operands[0].dtype in _HALVES
+    return factor.operands[0] if is_widened else factor
+
+
+def _before_narrowing(result: Node) -> Node:
+    """Look through a conversion to half precision, which cuBLAS does when it stores."""
+    is_narrowed = result.op == "convert" and result.dtype in _HALVES
+    return result.operands[0] if is_narrowed else result
+
+
+def _gemm_axes(axes: Sequence[Axis], a_index: Size, b_index: Size) -> tuple[Axis, Axis, Axis, Axis | None] | None:
+    """The axes m, n, k and batch, if there is exactly one of each but for an optional batch."""
+
     def role(axis: Axis) -> str:
-        moves = tuple(axis.symbol in leaves(index) for index in indices[:2])
-        return "k" if axis.role is Role.REDUCED else {(True, False): "m", (False, True): "n"}.get(moves, "batch")  # type: ignore[arg-type]
+        if axis.role is Role.REDUCED:
+            return "k"
+        indexes_a = axis.symbol in leaves(a_index)
+        indexes_b = axis.symbol in leaves(b_index)
+        if indexes_a == indexes_b:
+            return "batch"
+        return "m" if indexes_a else "n"
 
-    found = {role(axis): axis for axis in axes}
-    if len(found) < len(axes) or not found.keys() >= {"m", "n", "k"}:
+    by_role = {role(axis): axis for axis in axes}
+    if len(by_role) < len(axes) or not by_role.keys() >= {"m", "n", "k"}:
         return None
-    return found["m"], found["n"], found["k"], found.get("batch")
+    return by_role["m"], by_role["n"], by_role["k"], by_role.get("batch")
 
 
-def _matrix(kernel: Kernel, buffer: Buffer, index: Size, down: Axis, across: Axis, batch: Axis | None) -> Matrix | None:
-    symbols = [axis.symbol for axis in (down, across, batch) if axis]
-    start, strides = substitute(index, dict.fromkeys(symbols, 0)), [sizes.stride(index, x) or 0 for x in symbols]
-    linear = start + sizes.total(stride * x.size for stride, x in zip(strides, symbols, strict=True))
-    is_plain = linear == index and all(sizes.at_most(0, x) and leaves(x).isdisjoint(symbols) for x in strides)
-    if not is_plain or 1 not in strides[:2]:
+def _operand(
+    kernel: Kernel, access: _IndexedBuffer, rows: Axis, columns: Axis, batch: Axis | None
+) -> GemmOperand | None:
+    """An access as a matrix, if its index is affine with no negative stride, and contiguous along one axis."""
+    buffer, index = access
+    symbols = [axis.symbol for axis in (rows, columns, batch) if axis]
+    start = substitute(index, dict.fromkeys(symbols, 0))
+    strides = [sizes.stride(index, symbol) or 0 for symbol in symbols]
+    affine = start + sizes.total(stride * symbol.size for stride, symbol in zip(strides, symbols, strict=True))
+    are_strides_plain = all(sizes.at_most(0, stride) and leaves(stride).isdisjoint(symbols) for stride in strides)
+    row_stride, column_stride = strides[:2]
+    if affine != index or not are_strides_plain or 1 not in (row_stride, column_stride):
         return None
-    dtype, is_transposed = buffer.type.dtype, strides[0] != 1
-    leading, step = strides[0 if is_transposed else 1], strides[2] if batch else 0
-    return Matrix(kernel.buffers.index(buffer), dtype.name, start * dtype.bytes, is_transposed, leading, step)
+    dtype = buffer.type.dtype
+    is_transposed = row_stride != 1
+    return GemmOperand(
+        buffer=kernel.buffers.index(buffer),
+        dtype=dtype.name,
+        start=start * dtype.bytes,
+        is_transposed=is_transposed,
+        leading_dimension=row_stride if is_transposed else column_stride,
+        batch_stride=strides[2] if batch else 0,
+    )

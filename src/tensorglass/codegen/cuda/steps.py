@@ -1,4 +1,4 @@
-"""What the host does to run a plan on a GPU. It is plain data, and slots go by their numbers."""
+"""The steps that the host takes to run a plan on a GPU. They are plain data, and refer to slots by number."""
 
 from __future__ import annotations
 
@@ -6,47 +6,55 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorglass.codegen.cuda.cublas import Product
-from tensorglass.codegen.cuda.kernels import Function
+from tensorglass.codegen.cuda.cublas import Gemm
+from tensorglass.codegen.cuda.kernels import EntryPoint
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class HostLaunch:
+    """Enqueue one kernel, or one copy."""
+
     number: int
-    """That of its entry in a profile."""
+    """The number of its entry in a profile."""
     slots: Sequence[int]
-    functions: Sequence[Function] | None
-    """None for a copy from the first slot to the second."""
-    product: Product | None = None
-    """What cuBLAS does in place of the functions, for sizes that suit it."""
+    entry_points: Sequence[EntryPoint] | None
+    """The kernel's functions in order, or None for a copy from the first slot to the second."""
+    gemm: Gemm | None = None
+    """What cuBLAS does in place of the entry points, for sizes that it supports."""
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
-    """Launches that one CUDA graph can hold. CuPy lets no call of cuBLAS into one."""
+class GraphLaunch:
+    """Enqueue consecutive launches that one CUDA graph can hold. CuPy cannot capture a call of cuBLAS."""
 
-    launches: Sequence[Launch]
-    outside: Sequence[int]
-    """The slots that it touches among the inputs and outputs, whose addresses may differ from call to call."""
+    launches: Sequence[HostLaunch]
+    external_slots: Sequence[int]
+    """The inputs and outputs that it touches, whose addresses may differ from call to call."""
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
-    test: Sequence[Step]
+class HostLoop:
+    """Run `test`, read the slot `condition` back, and while it holds run `body` and start again."""
+
+    test: Sequence[HostStep]
     condition: int
-    body: Sequence[Step]
+    body: Sequence[HostStep]
 
 
 @dataclass(frozen=True, eq=False)
-class Choose:
+class HostBranch:
+    """Read the slot `selector` back, and run the branch that it selects."""
+
     selector: int
-    branches: Sequence[Sequence[Step]]
+    branches: Sequence[Sequence[HostStep]]
 
 
 @dataclass(frozen=True, eq=False)
-class Require:
+class HostCheck:
+    """Read the slot `condition` back, and raise the error with the number `fault` unless it holds."""
+
     condition: int
     fault: int
 
 
-Step: TypeAlias = Launch | Stretch | Repeat | Choose | Require
+HostStep: TypeAlias = HostLaunch | GraphLaunch | HostLoop | HostBranch | HostCheck

@@ -14,11 +14,13 @@ fork_waits_for(llvm.ffi.lib._lock)
 
 
 def assembly_text(text: str, target: Target) -> str:
+    """Optimise a module of LLVM IR and compile it to assembly, which for a GPU is PTX."""
     machine = _machine(target)
     return str(machine.emit_assembly(_optimised(text, target, machine)))
 
 
 def object_code(text: str, target: Target) -> bytes:
+    """Optimise a module of LLVM IR and compile it to an object file."""
     machine = _machine(target)
     return bytes(machine.emit_object(_optimised(text, target, machine)))
 
@@ -35,7 +37,7 @@ def _optimised(text: str, target: Target, machine: Any) -> Any:
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     options = llvm.PipelineTuningOptions(speed_level=2)
-    # The schedule has made these choices.
+    # Vectorising and unrolling are the schedule's choices, so LLVM must not make them again.
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
@@ -49,7 +51,7 @@ def _optimised(text: str, target: Target, machine: Any) -> Any:
 
 @cache
 def _initialise(triple: str) -> None:
-    if triple == host().triple:  # which spares the 6 MiB that the other back ends would page in
+    if triple == host().triple:  # LLVM's other targets would page in 6 MiB
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
     else:
@@ -59,16 +61,18 @@ def _initialise(triple: str) -> None:
 
 @cache
 def host() -> Target:
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    """The processor that this process runs on, with all its features."""
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def gpu() -> Target:
-    """The oldest that CUDA 13 supports. The driver compiles its PTX for whichever GPU there is."""
+    """The oldest NVIDIA GPU that CUDA 13 supports. The driver compiles its PTX for whichever GPU there is."""
     return Target("nvptx64-nvidia-cuda", "sm_75", "+ptx70")
 
 
 class Library:
-    """Machine code in this process. It is unloaded when this object is dropped."""
+    """Object code that is linked into this process. It is unloaded when this object is dropped."""
 
     def __init__(self, code: bytes, exports: Iterable[str]) -> None:
         _initialise(host().triple)
@@ -80,4 +84,5 @@ class Library:
         self._linked = builder.link(self._engine, "tensorglass")
 
     def address(self, name: str) -> int:
+        """The address of an exported symbol."""
         return int(self._linked[name])

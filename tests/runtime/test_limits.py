@@ -150,10 +150,10 @@ def fence_every_buffer(monkeypatch, is_at_end):
         return new
 
     def fenced_workspace(self, known):
-        space, routine, arena = workspace(self, known), self._routine, Arena(self._routine, known, self._threads)
+        space, routine, arena = workspace(self, known), self._abi, Arena(self._abi, known, self._threads)
         slots = {slot: fenced(value_of(x.bytes, known), is_at_end) for slot, x in routine.temporaries.items()}
         slots |= {slot: copy(constant) for slot, constant in self._constants.items()}
-        space.held = {self._first + slot: array for slot, array in slots.items()}
+        space.held = {self._first_slot + slot: array for slot, array in slots.items()}
         space.held[Word.SHARED] = fenced(arena.private_at - arena.shared_at, is_at_end)
         space.held[Word.PRIVATE] = fenced(arena.bytes - arena.private_at, is_at_end)
         for word, array in space.held.items():

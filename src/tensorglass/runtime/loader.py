@@ -1,4 +1,4 @@
-"""Making the constants of a program from their recipes, once, when it is loaded."""
+"""Loading an executable onto a device: computing its constants once, and sharing them between programs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,73 +8,100 @@ from weakref import WeakValueDictionary
 
 from xxhash import xxh3_128_digest
 
-from tensorglass.codegen.executables import ConstantInitializer, Executable, RoutineABI
+from tensorglass.codegen.executables import ConstantInitializer, ConstantSource, Executable, RoutineABI
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.values import fold
 from tensorglass.system.memory import release_pages
 
-_SMALL = 1 << 16
-
-
-@dataclass(eq=False)
-class _Made:
-    array: Any
-    leaves: Sequence[Array]
-    """What it was made of. Their identities are in its key, so they must outlive it."""
-
-
-_in_use: WeakValueDictionary[tuple[str, bytes], _Made] = WeakValueDictionary()
-"""So the versions of a program for different sizes have one copy of its packed weights."""
-
-
-def _sources(item: Array | ConstantInitializer) -> Sequence[Array | ConstantInitializer]:
-    return item.sources if isinstance(item, ConstantInitializer) else ()
+_LARGEST_HASHED = 1 << 16
+"""An operand of fewer bytes is identified by its contents, and any other array by its identity."""
 
 
 class Routine(Protocol):
+    """A loaded routine, which can be called from several threads at once."""
+
     def run(self, inputs: Sequence[Any], known: Sizes, profile: Array | None = None) -> list[Any]:
-        """`profile` has a count and a time in nanoseconds for each launch, which are added to."""
+        """Compute the outputs. Each launch adds a count and its nanoseconds to its row of `profile`, if given."""
+
+
+@dataclass(eq=False)
+class _LoadedConstant:
+    """A constant in a device's memory."""
+
+    array: Any
+    inputs: Sequence[Array]
+    """The arrays that it was computed from. Their identities are in its key, so they must outlive it."""
+
+
+_loaded_constants: WeakValueDictionary[tuple[str, bytes], _LoadedConstant] = WeakValueDictionary()
+"""The constants of all live programs, so that a program's versions for different sizes share packed weights."""
 
 
 class Loader(ABC):
-    def __init__(self, executable: Executable, place: str) -> None:
-        """Programs share the constants that they have in one `place`."""
-        self.executable, self._place = executable, place
-        self._held: list[_Made] = []
+    """Makes the routines of one executable callable on a device, and keeps their constants alive.
 
-    @abstractmethod
-    def routine(self, abi: RoutineABI, constants: Mapping[int, Any]) -> Routine: ...
+    Loaders with the same `memory_space` share equal constants.
+    """
 
-    @abstractmethod
-    def placed(self, array: Array) -> Any:
-        """A constant, where the kernels can read it."""
-
-    def made(self, routine: Routine, sources: Sequence[Any], known: Sizes) -> list[Any]:
-        return routine.run(sources, known)
+    def __init__(self, executable: Executable, memory_space: str) -> None:
+        self.executable = executable
+        self._memory_space = memory_space
+        self._held: list[_LoadedConstant] = []
 
     def load(self, abi: RoutineABI) -> Routine:
-        return self.routine(abi, {slot: self._value(source) for slot, source in abi.constants.items()})
+        """Load a routine, first computing those of its constants that no live program has."""
+        constants = {slot: self._constant(source) for slot, source in abi.constants.items()}
+        return self.bind(abi, constants)
 
-    def _value(self, source: Array | ConstantInitializer) -> Any:
-        leaves: list[Array] = []
+    @abstractmethod
+    def bind(self, abi: RoutineABI, constants: Mapping[int, Any]) -> Routine:
+        """Join a routine's code with its constants, which are on the device already."""
 
-        def key_of(item: Array | ConstantInitializer, parts: list[bytes]) -> bytes:
-            if isinstance(item, ConstantInitializer):
-                return xxh3_128_digest(b"".join([f"{item.output} {item.text}".encode(), *parts]))
-            leaves.append(item)
-            is_by_content = item.nbytes < _SMALL and item is not source
-            return xxh3_128_digest(item.tobytes() if is_by_content else f"at {id(item)}".encode())
+    @abstractmethod
+    def to_device(self, array: Array) -> Any:
+        """Put a constant where kernels can read it."""
 
-        key = self._place, fold(source, _sources, key_of)
-        made = _in_use.get(key) or _in_use.setdefault(key, _Made(fold(source, _sources, self._make), leaves))
-        self._held.append(made)
-        for leaf in (leaf for leaf in leaves if leaf is not made.array):
-            release_pages(leaf)
-        return made.array
+    def run_initializer(self, routine: Routine, sources: Sequence[Any], known: Sizes) -> list[Any]:
+        """Run a routine whose outputs are constants. A device may allocate those differently."""
+        return routine.run(sources, known)
 
-    def _make(self, item: Array | ConstantInitializer, sources: list[Any]) -> Any:
-        if not isinstance(item, ConstantInitializer):
-            return self.placed(item)
-        known = dict.fromkeys(self.executable.symbols, 0)  # it uses none
-        return self.made(self.load(item.routine), sources, known)[item.output]
+    def _constant(self, source: ConstantSource) -> Any:
+        digest, inputs = _identify(source)
+        key = self._memory_space, digest
+        constant = _loaded_constants.get(key)
+        if constant is None:
+            computed = _LoadedConstant(fold(source, _operands, self._compute), inputs)
+            constant = _loaded_constants.setdefault(key, computed)  # another thread may have been quicker
+        self._held.append(constant)
+        for array in inputs:
+            if array is not constant.array:
+                release_pages(array)
+        return constant.array
+
+    def _compute(self, source: ConstantSource, operands: list[Any]) -> Any:
+        if not isinstance(source, ConstantInitializer):
+            return self.to_device(source)
+        known = dict.fromkeys(self.executable.symbols, 0)  # an initializer uses no symbolic size
+        outputs = self.run_initializer(self.load(source.routine), operands, known)
+        return outputs[source.output]
+
+
+def _operands(source: ConstantSource) -> Sequence[ConstantSource]:
+    return source.sources if isinstance(source, ConstantInitializer) else ()
+
+
+def _identify(constant: ConstantSource) -> tuple[bytes, list[Array]]:
+    """A digest of how a constant is computed, and the arrays that it is computed from."""
+    inputs: list[Array] = []
+
+    def digest(source: ConstantSource, operand_digests: list[bytes]) -> bytes:
+        if isinstance(source, ConstantInitializer):
+            kernel = f"{source.output} {source.text}".encode()
+            return xxh3_128_digest(b"".join([kernel, *operand_digests]))
+        inputs.append(source)
+        if source.nbytes < _LARGEST_HASHED and source is not constant:
+            return xxh3_128_digest(source.tobytes())
+        return xxh3_128_digest(f"at {id(source)}".encode())
+
+    return fold(constant, _operands, digest), inputs

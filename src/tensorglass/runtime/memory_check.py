@@ -14,18 +14,25 @@ _MOST_LISTED = 5
 
 
 def check_memory(needed: int, allocations: Iterable[Allocation], known: Sizes) -> None:
-    """The system would mostly grant the memory, and then kill the process that uses it."""
-    if needed > SURELY_FREE and needed > (free := free_memory()):
+    """Raise an error if `needed` bytes are not free. The system would grant them, and then kill the process."""
+    if needed <= SURELY_FREE:
+        return
+    free = free_memory()
+    if needed > free:
         raise out_of_memory(needed, f"only {in_bytes(free)} is free", allocations, known)
 
 
 def out_of_memory(needed: int, shortage: str, allocations: Iterable[Allocation], known: Sizes) -> Error:
-    largest = sorted(allocations, key=lambda allocation: -value_of(allocation.type.bytes, known))[:_MOST_LISTED]
-    notes = []
-    for name, type, location in largest:
-        fixed = TensorType(type.dtype, tuple(value_of(extent, known) for extent in type.shape))
-        notes.append(
-            f"%{name} is {fixed}, of {in_bytes(value_of(type.bytes, known))}" + (f", at {location}" if location else "")
-        )
+    """The error for a shortage of memory, which lists the largest allocations and points at the first."""
+    by_size = sorted(allocations, key=lambda allocation: value_of(allocation.type.bytes, known), reverse=True)
+    largest = by_size[:_MOST_LISTED]
     cause = f"there is not enough memory: it needs {in_bytes(needed)}, and {shortage}"
-    return Error(cause, largest[0].location if largest else None, notes)
+    location = largest[0].location if largest else None
+    return Error(cause, location, [_describe(allocation, known) for allocation in largest])
+
+
+def _describe(allocation: Allocation, known: Sizes) -> str:
+    name, type, location = allocation
+    concrete = TensorType(type.dtype, tuple(value_of(extent, known) for extent in type.shape))
+    description = f"%{name} is {concrete}, of {in_bytes(value_of(type.bytes, known))}"
+    return f"{description}, at {location}" if location else description

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Allocator = Callable[[Sequence[int], np.dtype[np.generic], int], Any]
-"""Given a shape, a dtype and a length in bytes, it makes a row-major array on the device that the code runs on."""
+"""A function from a shape, a dtype and a length in bytes to a new row-major array on the code's device."""
 
 output_allocator: ContextVar[Allocator | None] = ContextVar("output_allocator", default=None)
 """The allocator for the call in progress. If there is none, the back end uses its own."""

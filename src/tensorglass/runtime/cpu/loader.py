@@ -1,4 +1,4 @@
-"""Loading a program into this process."""
+"""Loading an executable into this process."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,22 +15,25 @@ from tensorglass.system.memory import on_huge_pages
 
 
 class HostLoader(Loader):
+    """Links an executable's object code into this process. Its constants are NumPy arrays."""
+
     def __init__(self, executable: Executable, threads: int) -> None:
         super().__init__(executable, "host")
-        self._library, self._threads = Library(executable.code, executable.exports), threads
+        self._library = Library(executable.code, executable.exports)
+        self._threads = threads
 
-    def routine(self, abi: RoutineABI, constants: Mapping[int, Array]) -> Routine:
+    def bind(self, abi: RoutineABI, constants: Mapping[int, Array]) -> Routine:
         return LoadedRoutine(abi, self.executable, self._library, self._threads, constants)
 
-    def placed(self, array: Array) -> Array:
+    def to_device(self, array: Array) -> Array:
         return plainly_laid_out(array)
 
-    def made(self, routine: Routine, sources: Sequence[Array], known: Sizes) -> list[Array]:
+    def run_initializer(self, routine: Routine, sources: Sequence[Array], known: Sizes) -> list[Array]:
         assert isinstance(routine, LoadedRoutine)
         return routine.run(sources, known, allocate=_on_huge_pages)
 
 
 def _on_huge_pages(shape: Sequence[int], dtype: np.dtype[np.generic], length: int) -> Array:
-    """Weights are read from end to end in every call, and small pages would keep interrupting that."""
+    """Allocate on huge pages if possible, since every call streams the weights and would miss in the TLB."""
     memory = on_huge_pages(length)
     return empty(shape, dtype, length) if memory is None else np.ndarray(shape, dtype, memory)

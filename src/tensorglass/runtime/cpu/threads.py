@@ -1,4 +1,4 @@
-"""Teams of threads. A running program borrows one, so programs share threads but never a job."""
+"""The thread pool, in teams. A running program borrows one, so programs share threads but never a job."""
 
 import ctypes
 import threading
@@ -13,8 +13,15 @@ from tensorglass.system import clock
 from tensorglass.system.forking import after_fork_in_child
 from tensorglass.system.resources import available_cores
 
-# Where things are in a team, in words. `threads.ll` declares the same.
-_MEMBER_COUNT, _SPIN_TIME, _IS_ORPHAN, _FIRST_MEMBER, _MEMBER_WORDS, _LOCK = 3, 4, 5, 32, 32, 17
+# The layout of `%Team` in threads.ll, in 64-bit words.
+_MEMBER_COUNT = 3
+_SPIN_TIME = 4
+_IS_ORPHAN = 5
+_FIRST_MEMBER = 32
+# The layout of each `%Member`.
+_MEMBER_WORDS = 32
+_LOCK = 17
+
 _SPIN_NANOSECONDS = 250_000
 """Long enough to bridge a serial kernel, or Python's work between two calls, since waking a thread is slow."""
 _SOURCE = resources.files(__package__).joinpath("threads.ll").read_text(encoding="utf-8")
@@ -22,11 +29,14 @@ _SOURCE = resources.files(__package__).joinpath("threads.ll").read_text(encoding
 
 def spin_nanoseconds(members: int, cores: int) -> int:
     """For how long an idle member spins. Members beyond the cores would only keep those with work from running."""
-    return _SPIN_NANOSECONDS if members <= cores else _SPIN_NANOSECONDS * (cores - 1) // (members - 1)
+    if members <= cores:
+        return _SPIN_NANOSECONDS
+    return _SPIN_NANOSECONDS * (cores - 1) // (members - 1)
 
 
 @cache
 def _runtime() -> Library:
+    """Compile threads.ll, with the spin-wait hint of this processor."""
     hint = "@llvm.x86.sse2.pause()" if host().is_x86 else "@llvm.aarch64.hint(i32 1)"
     pause = f"define internal void @pause() {{\n  call void {hint}\n  ret void\n}}"
     text = "\n".join([_SOURCE, pause, clock.nanoseconds_function()])
@@ -34,10 +44,14 @@ def _runtime() -> Library:
 
 
 class Team:
-    """Its threads live as long as the process, and use no time while it has no work."""
+    """Worker threads that share the tasks of a parallel loop with their caller, who is member 0.
+
+    The threads live as long as the process, and sleep while the team has no work.
+    """
 
     def __init__(self, members: int) -> None:
-        self.members, self._runtime = members, _runtime()
+        self.members = members
+        self._runtime = _runtime()
         self._words = np.zeros(_FIRST_MEMBER + members * _MEMBER_WORDS, np.int64)
         self._words[_MEMBER_COUNT] = members
         self._words[_SPIN_TIME] = spin_nanoseconds(members, available_cores())
@@ -59,13 +73,14 @@ class Team:
 
 
 def _held_lock() -> int:
-    """One of Python's own locks, which work on every system and need no GIL."""
+    """The address of a new, acquired lock. Python's own locks work on every system and need no GIL."""
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
     ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
     return lock
 
 
 MAIN_THREAD = ctypes.c_uint64(threading.main_thread().ident or 0)
+"""The identity of the thread that handles signals, where native code can read it."""
 _teams: list[Team] = []
 _idle: defaultdict[int, list[Team]] = defaultdict(list)
 
@@ -81,6 +96,7 @@ after_fork_in_child(_after_fork)
 
 
 def borrow_team(members: int) -> Team:
+    """Take an idle team of this size for one call, or start a new one."""
     try:
         return _idle[members].pop()
     except IndexError:
@@ -88,5 +104,6 @@ def borrow_team(members: int) -> Team:
 
 
 def give_back(team: Team) -> None:
+    """Return a team to the pool, unless a fork has left its threads behind."""
     if not team.is_orphan:
         _idle[team.members].append(team)

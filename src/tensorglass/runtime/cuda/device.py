@@ -1,4 +1,4 @@
-"""All that we ask of CuPy. Work goes to its current stream on its current GPU, which are the caller's."""
+"""The only module that calls CuPy. Work goes to the caller's current stream on the caller's current GPU."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ from tensorglass.system.forking import import_lazily
 Memory: TypeAlias = Any
 """A CuPy vector of bytes."""
 _ON_A_GPU = (2, 13)  # DLPack's numbers for device memory and for managed memory
-_OLDEST = 75
+_OLDEST_CAPABILITY = 75
 _FULL_PRECISION = 16
 """cuBLAS's mode with neither TF32 nor partial sums in half precision. CuPy has no name for it."""
+_CUDA_DTYPES = {"f16": "CUDA_R_16F", "bf16": "CUDA_R_16BF", "f32": "CUDA_R_32F", "f64": "CUDA_R_64F"}
 
 
 def _cupy() -> Any:
@@ -41,8 +42,9 @@ def current() -> int:
         capability = int(gpu.compute_capability)
     except RuntimeError as error:
         raise Error(f"the back end cuda needs an NVIDIA GPU and its driver: {error}") from None
-    if capability < _OLDEST:
-        raise Error(f"the back end cuda needs compute capability {_OLDEST / 10}, and this GPU has {capability / 10}")
+    if capability < _OLDEST_CAPABILITY:
+        needed = _OLDEST_CAPABILITY / 10
+        raise Error(f"the back end cuda needs compute capability {needed}, and this GPU has {capability / 10}")
     return int(gpu.id)
 
 
@@ -50,22 +52,25 @@ def current() -> int:
 
 
 def allocate(length: int) -> Memory:
+    """Uninitialised bytes from CuPy's memory pool."""
     return _cupy().empty(length, np.uint8)
 
 
 def copy(target: Memory, source: Memory) -> None:
+    """Enqueue a copy that fills `target`."""
     if target.size:
         target.data.copy_from_device_async(source.data, target.size)
 
 
 def download(memory: Memory) -> Array:
+    """Wait for the stream, and copy bytes to the host."""
     array: Array = memory.get()
     return array
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray(Resident):
-    """It is held as bytes, since CuPy lacks some of our dtypes."""
+    """A row-major array on a GPU. It is held as bytes, since CuPy lacks some of our dtypes."""
 
     memory: Memory
     dtype: np.dtype[np.generic]
@@ -73,26 +78,30 @@ class DeviceArray(Resident):
 
     @staticmethod
     def empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> DeviceArray:
+        """An uninitialised array."""
         return DeviceArray(allocate(math.prod(shape) * dtype.itemsize), dtype, tuple(shape))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(download(self.memory).view(self.dtype).reshape(self.shape), dtype)
 
     def copy(self) -> DeviceArray:
-        copy((new := DeviceArray.empty(self.shape, self.dtype)).memory, self.memory)
+        new = DeviceArray.empty(self.shape, self.dtype)
+        copy(new.memory, self.memory)
         return new
 
     def overlaps(self, other: object) -> bool:
         if not isinstance(other, DeviceArray):
             return False
-        return bool(-other.memory.size < other.memory.data.ptr - self.memory.data.ptr < self.memory.size)
+        distance = other.memory.data.ptr - self.memory.data.ptr
+        return bool(-other.memory.size < distance < self.memory.size)
 
     def for_cupy(self) -> Any:
+        """A CuPy array that shares this one's memory."""
         return _cupy().ndarray(self.shape, self.dtype, self.memory.data)
 
 
 def placed(value: Array | DeviceArray) -> DeviceArray:
-    """Uploaded, unless it is on the GPU already."""
+    """An array on the GPU: the value itself if it is there already, or else an uploaded copy."""
     if isinstance(value, DeviceArray):
         return value
     array = plainly_laid_out(np.asarray(value))
@@ -103,13 +112,15 @@ def placed(value: Array | DeviceArray) -> DeviceArray:
 
 
 def adopted(value: Any) -> Any:
-    """An array of any library that is on a GPU, as one of ours. It is copied only if it is strided or misaligned."""
-    if isinstance(value, np.ndarray) or getattr(value, "__dlpack_device__", lambda: (1,))()[0] not in _ON_A_GPU:
+    """Any library's GPU array as a `DeviceArray`. Other values are returned as they are."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return value
-    return through_dlpack(value)
+    device_type = value.__dlpack_device__()[0]
+    return through_dlpack(value) if device_type in _ON_A_GPU else value
 
 
 def through_dlpack(value: Any) -> DeviceArray:
+    """View a GPU array through DLPack. It is copied only if it is strided or misaligned."""
     cupy = _cupy()
     try:
         array = value if isinstance(value, cupy.ndarray) else cupy.from_dlpack(value)
@@ -126,32 +137,39 @@ def through_dlpack(value: Any) -> DeviceArray:
 
 
 def load_kernels(ptx: bytes) -> Callable[[str], Any]:
-    """A kernel is called with its numbers of blocks and of threads, each in a tuple, and with its arguments."""
+    """Load PTX, and return a lookup of its entry points. Each is called as `kernel(grid, block, arguments)`."""
     module = _cupy().cuda.Module()
     module.load(ptx)
     return cache(module.get_function)
 
 
 def stream() -> Any:
+    """CuPy's current stream."""
     return _cupy().cuda.get_current_stream()
 
 
 class Loans:
-    """Another library may reuse an array as soon as we let go of it, though our kernels may not yet have run."""
+    """Keeps other libraries' arrays alive until the kernels that read them have run.
+
+    Their allocators may reuse an array as soon as it is dropped, since they know nothing of our stream.
+    """
 
     def __init__(self) -> None:
         self._open: list[tuple[Any, object]] = []
 
     def keep(self, arrays: Sequence[object]) -> None:
-        """Until a later call finds that the work so far is done."""
-        cupy, self._open = _cupy(), [loan for loan in self._open if not loan[0].done]
-        if foreign := [array for array in arrays if not isinstance(array, cupy.ndarray)]:
-            (event := cupy.cuda.Event(disable_timing=True)).record()
+        """Hold arrays until a later call finds that the work enqueued so far is done."""
+        cupy = _cupy()
+        self._open = [(event, held) for event, held in self._open if not event.done]
+        foreign = [array for array in arrays if not isinstance(array, cupy.ndarray)]
+        if foreign:
+            event = cupy.cuda.Event(disable_timing=True)
+            event.record()
             self._open.append((event, foreign))
 
 
-def captured(work: Callable[[], None]) -> Any:
-    """A graph of the work, which has not run. The default stream cannot be captured, so another one is."""
+def capture(work: Callable[[], None]) -> Any:
+    """Record work as a CUDA graph without running it. The default stream cannot be captured, so another one is."""
     with _cupy().cuda.Stream(non_blocking=True) as own:
         own.begin_capture()
         try:
@@ -162,18 +180,25 @@ def captured(work: Callable[[], None]) -> Any:
 
 
 @contextmanager
-def timing(spans: list[Callable[[], float]]) -> Iterator[None]:
-    """Add to `spans` a function that waits for the work in the block, and gives its time on the GPU in seconds."""
+def timing(timers: list[Callable[[], float]]) -> Iterator[None]:
+    """Add to `timers` a function that waits for the work in the block, and gives its time on the GPU in seconds."""
     cuda = _cupy().cuda
     start, end = cuda.Event(), cuda.Event()
     start.record()
     yield
     end.record()
-    spans.append(lambda: end.synchronize() or cuda.get_elapsed_time(start, end) / 1e3)
+
+    def seconds() -> float:
+        end.synchronize()
+        return float(cuda.get_elapsed_time(start, end)) / 1e3
+
+    timers.append(seconds)
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _ExternalStream:
+    """Another library's stream, in the protocol by which CuPy takes one."""
+
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -182,35 +207,45 @@ class _Stream:
 
 @contextmanager
 def working_on(gpu: int, handle: int) -> Iterator[None]:
-    """For a GPU and a stream that another library has chosen."""
-    current()
+    """Make another library's GPU and stream current. A `handle` of 0 is the default stream."""
+    current()  # for its error, if there is no usable GPU
     cuda = _cupy().cuda
-    with cuda.Device(gpu), cuda.Stream.from_external(_Stream(handle)) if handle else cuda.Stream.null:
-        yield
+    with cuda.Device(gpu):
+        chosen = cuda.Stream.from_external(_ExternalStream(handle)) if handle else cuda.Stream.null
+        with chosen:
+            yield
 
 
 def multiply(
-    counts: Sequence[int], transposed: Sequence[bool], matrices: Sequence[tuple[Memory, str, int, int]]
+    extents: Sequence[int], transposed: Sequence[bool], matrices: Sequence[tuple[Memory, str, int, int]]
 ) -> None:
-    """C = A B for each of a batch, by columns. Each matrix comes with its dtype, its leading size and its step."""
-    cuda, (m, n, k, batch) = _cupy().cuda, counts
+    """Enqueue a strided, batched, column-major GEMM, C = A B, in full precision.
+
+    `extents` are m, n, k and the size of the batch. Each of A, B and C comes as its memory, its dtype,
+    its leading dimension and its batch stride.
+    """
+    cuda = _cupy().cuda
+    m, n, k, batch = extents
     try:
         cublas = cuda.cublas
     except ImportError as error:
         raise Error(f"large products need cuBLAS, which CuPy cannot load: {str(error).strip()}") from None
-    names = {"f16": "CUDA_R_16F", "bf16": "CUDA_R_16BF", "f32": "CUDA_R_32F", "f64": "CUDA_R_64F"}
-    a, b, c = ((x.data.ptr, getattr(cuda.runtime, names[dtype]), *strides) for x, dtype, *strides in matrices)
+    a, b, c = (
+        (memory.data.ptr, getattr(cuda.runtime, _CUDA_DTYPES[dtype]), leading_dimension, batch_stride)
+        for memory, dtype, leading_dimension, batch_stride in matrices
+    )
     is_double = matrices[0][1] == "f64"
     scales = np.array([1, 0], np.float64 if is_double else np.float32)
-    one, zero = scales.ctypes.data, scales.ctypes.data + scales.itemsize
+    alpha = scales.ctypes.data
+    beta = alpha + scales.itemsize
     compute = cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F
     handle = cuda.device.get_cublas_handle()
-    mode = cublas.getMathMode(handle)
+    callers_mode = cublas.getMathMode(handle)
     cublas.setMathMode(handle, _FULL_PRECISION)
     try:
-        operations = (cublas.CUBLAS_OP_T if is_on else cublas.CUBLAS_OP_N for is_on in transposed)
+        operations = (cublas.CUBLAS_OP_T if is_transposed else cublas.CUBLAS_OP_N for is_transposed in transposed)
         cublas.gemmStridedBatchedEx(
-            handle, *operations, m, n, k, one, *a, *b, zero, *c, batch, compute, cublas.CUBLAS_GEMM_DEFAULT
+            handle, *operations, m, n, k, alpha, *a, *b, beta, *c, batch, compute, cublas.CUBLAS_GEMM_DEFAULT
         )
     finally:
-        cublas.setMathMode(handle, mode)
+        cublas.setMathMode(handle, callers_mode)

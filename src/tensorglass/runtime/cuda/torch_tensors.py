@@ -1,4 +1,4 @@
-"""PyTorch's tensors on a GPU as ours, and back, through DLPack and without copies."""
+"""The GPU side of `torch.compile`: sharing tensors and streams with PyTorch, and tracing without cuDNN."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,11 +21,12 @@ _VENDOR_OPS = re.compile(r"scaled_dot_product_attention|conv(\dd|_transpose|olut
 
 
 def is_on_a_gpu(value: Any) -> bool:
+    """Whether a value is a CUDA tensor."""
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
 def gpu_of(values: Iterable[Any]) -> torch.device | None:
-    """The one that the tensors of a graph are on, apart from those on the CPU."""
+    """The GPU that a graph's CUDA tensors are on, or None if it has none."""
     found = {value.device for value in values if is_on_a_gpu(value)}
     if len(found) > 1:
         raise Error(f"one graph runs on one GPU, and this has tensors on {' and '.join(sorted(map(str, found)))}")
@@ -33,9 +34,10 @@ def gpu_of(values: Iterable[Any]) -> torch.device | None:
 
 
 def on_current_stream(gpu: torch.device | None) -> AbstractContextManager[None]:
-    return (
-        nullcontext() if gpu is None else device.working_on(gpu.index or 0, torch.cuda.current_stream(gpu).cuda_stream)
-    )
+    """Send our work to PyTorch's current stream on a GPU, if one is given."""
+    if gpu is None:
+        return nullcontext()
+    return device.working_on(gpu.index or 0, torch.cuda.current_stream(gpu).cuda_stream)
 
 
 @contextmanager
@@ -76,13 +78,11 @@ def _in_memory_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor
 
 
 def device_array_of(tensor: torch.Tensor, order: Sequence[int]) -> DeviceArray:
-    """With its axes in `order`. It goes as bytes, since CuPy lacks some of the dtypes."""
+    """A tensor with its axes in `order` as a `DeviceArray`, without a copy if that is its order in memory."""
     if tensor.layout != torch.strided:
         raise Error(f"only dense tensors can be run, and this is {tensor.layout}")
-    dense, dtype = (
-        tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous(),
-        dtype_of(tensor.dtype).numpy,
-    )
+    dense = tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous()
+    dtype = dtype_of(tensor.dtype).numpy
     if not dense.numel():
         return DeviceArray.empty(dense.shape, dtype)
     return DeviceArray(_bytes_of(dense), dtype, tuple(dense.shape))
@@ -115,4 +115,6 @@ def tensor_on_gpu(array: DeviceArray, gpu: torch.device) -> torch.Tensor:
 
 
 def _bytes_of(dense: torch.Tensor) -> device.Memory:
-    return device.through_dlpack(dense.as_strided([dense.numel()], [1]).view(torch.uint8)).memory
+    """View a dense tensor as bytes, since CuPy lacks some of the dtypes."""
+    flat = dense.as_strided([dense.numel()], [1])
+    return device.through_dlpack(flat.view(torch.uint8)).memory

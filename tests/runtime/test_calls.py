@@ -12,7 +12,7 @@ from support import EXAMPLES, assert_close, assert_identical, normal, run
 
 import tensorglass as tg
 from tensorglass import compiler
-from tensorglass.ir.targets import Target
+from tensorglass.codegen.assembly import Assembly
 
 LAYER = """def @main(%x: f32[n, 3], %w: f32[3, m]) {
   %y = dot(%x, %w, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
@@ -34,7 +34,7 @@ def layer(backend):
 def test_a_symbolic_program_is_compiled_once_for_all_sizes(monkeypatch):
     program = tg.compile(tg.load(EXAMPLES / "softmax.tg"))
     program(normal(2, 2))
-    monkeypatch.delattr(Target, "object_code")
+    monkeypatch.delattr(Assembly, "executable")
     for shape in (3, 7), (200, 1000), (1, 1), (0, 4), (3, 7):
         assert_close(program(normal(*shape)), jax.nn.softmax(normal(*shape)))
 

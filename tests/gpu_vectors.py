@@ -16,9 +16,9 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 from emulation import cupy, ptxas
+from support import Compiled
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 
 _TOLERANCES = {
     "bfloat16": 4e-2,
@@ -51,7 +51,7 @@ def outcome(vector, form):
     try:
         module = tg.parse(vector[form])
         results = tg.compile(module, "cuda")(*map(_array, vector["inputs"]))
-        ptxas.assemble(Compilation(module, "cuda"))
+        ptxas.assemble(Compiled(module, "cuda"))
     except tg.Error as error:
         return "refused", error.message
     except Exception as error:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tensorglass import compiler
 from tensorglass.codegen.llvm import emitter
 from tensorglass.matching.rules import Label, rule
+from tensorglass.passes.rules import simplify
 
 
 def in_code_for(monkeypatch, op, instead):
@@ -23,12 +24,16 @@ def among_our_rules(monkeypatch):
     def forget_the_sign(x):
         return x
 
-    monkeypatch.setattr(compiler, "RULES", (*compiler.RULES, forget_the_sign))
+    monkeypatch.setattr(simplify, "GENERAL_RULES", (*simplify.GENERAL_RULES, forget_the_sign))
 
 
 def in_a_pass(monkeypatch, change):
-    """Hoisting makes a change to each node."""
-    monkeypatch.setattr(compiler, "licm", lambda module: module.map_functions(lambda x: x.mapped(change)))
+    """A last pass of the stage `lowered` makes a change to each node."""
+
+    def planted(module, options, trace):
+        return module.map_functions(lambda function: function.mapped(change))
+
+    monkeypatch.setitem(compiler.PIPELINE, "lowered", [*compiler.PIPELINE["lowered"], planted])
 
 
 def long_program(count, middle, shape="6, 8", seed=0):

@@ -1,6 +1,7 @@
 """What many tests share."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import jax
@@ -11,8 +12,10 @@ from jaxlib import _hlo, _jax
 
 import tensorglass as tg
 from tensorglass.codegen.llvm.toolchain import host
+from tensorglass.compiler import PIPELINE, Compilation, options_for
 from tensorglass.ir.dtypes import FROM_NUMPY
 from tensorglass.ir.targets import Target
+from tensorglass.runtime.dispatch import signature_of
 from tensorglass_command import main
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -143,3 +146,31 @@ ENTRY %main (x: f32[2]) -> f32[2] {{
 
 
 SEVERAL = f"{dump('one')}\n// -----\n{dump('two', 'negate')}\nnoise\n{dump('two', 'floor')}"
+
+
+class Compiled(Compilation):
+    """A compilation with short ways to its stages, to its trace, and to programs that run it."""
+
+    def __init__(self, module, backend="cpu", **options):
+        super().__init__(module, options_for(backend, **options))
+
+    def __getattr__(self, name):
+        if name not in PIPELINE:
+            raise AttributeError(name)
+        return self.stage(name)
+
+    @cached_property
+    def native(self):
+        return tg.Program(self)
+
+    @cached_property
+    def interpreted(self):
+        return tg.Program(Compilation(self.input, replace(self.options, backend="interpreter")))
+
+    @cached_property
+    def signature(self):
+        return signature_of(self)
+
+    @property
+    def rules_fired(self):
+        return {firing.rule.name for record in self.trace.passes for firing in record.firings}

@@ -6,7 +6,6 @@ What `__all__` names here is public, and is kept working. Everything else is int
 from importlib.metadata import version
 
 from tensorglass import ops, patterns
-from tensorglass.compiler import compile
 from tensorglass.explore.diff.differences import Difference, diff
 from tensorglass.explore.drawing.compute import to_dot
 from tensorglass.explore.rule_check.checking import Counterexample, RuleCheck, check_rule
@@ -33,7 +32,7 @@ from tensorglass.matching.matches import Match, Miss, find, match
 from tensorglass.matching.nearest import explain
 from tensorglass.matching.rules import Rule
 from tensorglass.passes.rewrite import Rewritten, rewrite
-from tensorglass.runtime.programs import Program
+from tensorglass.runtime.programs import Program, compile
 
 __version__ = version("tensorglass")
 __all__ = [

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.compiler import compile
 from tensorglass.formats.files import load
 from tensorglass.importers.dialects import extra
 from tensorglass.ir.errors import Error, counted
 from tensorglass.runtime.devices import DEVICES
-from tensorglass.runtime.programs import Program
+from tensorglass.runtime.programs import Program, compile
 
 extra("onnx", "tensorglass.onnx_backend")
 

@@ -14,7 +14,6 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from tensorglass.compiler import compile
 from tensorglass.importers.aten import storage
 from tensorglass.importers.aten.losses import replace_losses
 from tensorglass.importers.aten.mutation import ExactViewWrites
@@ -32,6 +31,7 @@ from tensorglass.runtime.cpu.routines import address_of
 from tensorglass.runtime.cuda import torch_tensors
 from tensorglass.runtime.cuda.device import placed
 from tensorglass.runtime.outputs import Allocator, output_allocator
+from tensorglass.runtime.programs import compile
 from tensorglass.system.resources import available_cores
 from tensorglass.tracing import graph
 

@@ -13,7 +13,7 @@ from support import EXAMPLES, assert_identical, normal
 import tensorglass as tg
 from tensorglass.compiler import STAGES
 from tensorglass.explore.verification import compare
-from tensorglass.runtime.native import NativeProgram
+from tensorglass.runtime.native import NativeCode
 from tensorglass_command import main
 
 SOFTMAX = EXAMPLES / "softmax.tg"
@@ -58,8 +58,8 @@ def test_run_as_json():
 
 
 def test_verify_fails_on_a_wrong_result(monkeypatch):
-    honest = NativeProgram.run
-    monkeypatch.setattr(NativeProgram, "run", lambda *arguments: honest(*arguments) * np.float32(1.01))
+    honest = NativeCode.run
+    monkeypatch.setattr(NativeCode, "run", lambda *arguments: honest(*arguments) * np.float32(1.01))
     result = command("run", SOFTMAX, "--verify")
     assert result.exit_code == 1
     assert "output 0: its error of 1.0e-02 exceeds 1e-03" in result.stdout

@@ -4,10 +4,10 @@ import operator
 import random
 
 import numpy as np
-from support import assert_identical, integers
+from support import Compiled, assert_identical, integers
 
 import tensorglass as tg
-from tensorglass.compiler import STAGES, Compilation
+from tensorglass.compiler import STAGES
 
 NAMES = ["x", "y", "x", "0", "return", "a b", 'q"', "%", "é", "if"]
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.xor]
@@ -123,7 +123,7 @@ def test_random_programs(seed):
     expected = evaluate(tree, inputs)
     assert_identical(tg.compile(module)(*inputs), expected)
     for stage in STAGES if type else STAGES[:2]:
-        printed = getattr(Compilation(module), stage)
+        printed = getattr(Compiled(module), stage)
         reread = tg.parse(printed.text(constants=True))
         assert reread == printed
         assert_identical(tg.compile(reread, "cpu" if stage == "kernels" else "interpreter")(*inputs), expected)

@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from support import TARGETS, assert_identical, lower
+from support import TARGETS, Compiled, assert_identical, lower
 
 from tensorglass.codegen.llvm.toolchain import host
-from tensorglass.compiler import Compilation
 
 WIDTHS = [1, 3, 8, 16, 20, 32, 33, 48, 70, 128]
 RUNNABLE = [
@@ -63,5 +62,5 @@ def test_native_code_agrees_with_xla(seed):
     given = dict(zip((node.name for node in module.entry.parameters), arguments, strict=True))
     bound = {name: given.pop(name) for name in list(given)[1:] if random.random() < 0.6}
     target = [host(), *RUNNABLE][seed % (1 + len(RUNNABLE))]
-    program = Compilation(module, bind=bound, threads=int(random.integers(1, 4)), target=target).native
+    program = Compiled(module, bind=bound, threads=int(random.integers(1, 4)), target=target).native
     assert_identical(program(**given), np.asarray(jax.jit(network)(*arguments)))

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 from random_programs import ANY_DTYPE, IN_XLA, MIXED, SMALL, Generator, function_of, random_inputs
-from support import as_tuple, assert_equal, assert_identical, narrower_targets, run_with_xla
+from support import Compiled, as_tuple, assert_equal, assert_identical, narrower_targets, run_with_xla
 
 import tensorglass as tg
-from tensorglass.compiler import STAGES, Compilation
+from tensorglass.compiler import STAGES
 from tensorglass.ir.nodes import parameter
 from tensorglass.kernels.cpu import tiling
 
@@ -20,7 +20,7 @@ def compile_variously(seed, monkeypatch):
     choices = random.Random(seed)
     monkeypatch.setattr(tiling, "_SMALLEST_TASK", choices.choice([20, 500, tiling._SMALLEST_TASK]))
     target, threads = choices.choice(narrower_targets()), choices.choice([1, 2, 3])
-    return lambda module: Compilation(module, threads=threads, target=target)
+    return lambda module: Compiled(module, threads=threads, target=target)
 
 
 def test_native_code(seed, compile_variously):

@@ -10,10 +10,9 @@ import pytest
 from click.testing import CliRunner
 from onnx_support import model
 from random_programs import Generator, random_inputs
-from support import EXAMPLES
+from support import EXAMPLES, Compiled
 
 from tensorglass.codegen import executables
-from tensorglass.compiler import Compilation
 from tensorglass.explore.bisect import bisection
 from tensorglass_command import main
 
@@ -64,7 +63,7 @@ def test_a_right_program_has_no_culprit(bisect):
 
 def test_random_programs_have_none(seed):
     module = Generator(seed, most_elements=300).program(4)
-    compilation = Compilation(module)
+    compilation = Compiled(module)
     assert bisection.bisect(compilation, compilation.signature.call(random_inputs(module, seed))) is None
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from random_programs import SMALL, Generator
-from support import EXAMPLES, command
+from support import EXAMPLES, Compiled, command
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.ir.attributes import renaming
 from tensorglass.ir.nodes import Node, post_order
 
@@ -155,7 +154,7 @@ def test_a_change_in_a_generic_function_counts_once():
 
 
 def test_kernels_compare_by_their_statements():
-    text = Compilation(tg.load(EXAMPLES / "softmax.tg"), threads=2).kernels.text()
+    text = Compiled(tg.load(EXAMPLES / "softmax.tg"), threads=2).kernels.text()
     loop = re.search(r"for (\w+) in", text)[1]
     assert entries(text, edited(re.sub(rf"\b{loop}\b", "outer", text), "%peak", "%top")) == []
     ((_, _, description),) = entries(text, edited(text, "exponential(", "tanh("))

@@ -107,7 +107,10 @@ def test_stages_side_by_side(report):
     press(page, "Stages", "tab")
     inspector = find(page, "hidden")
     press(page, "simplified")
-    expect(page.locator(".heads > div")).to_have_text([re.compile("^inlined"), re.compile("^simplified")])
+    expect(page.locator(".heads > div")).to_have_text(
+        [re.compile("^inlined"), re.compile("^simplified"), "Pass or rule"]
+    )
+    expect(page.locator(".pair", has=page.locator(".line.removed")).last).to_contain_text("merge_reshapes")
     expect(page.locator(".line.changed")).to_contain_text(["tanh(%again)", "tanh(%scaled)"])
     expect(page.locator(".line.removed")).to_contain_text(["%flat", "%again"])
     expect(inspector).to_contain_text("tanh(%scaled)")  # the selection follows

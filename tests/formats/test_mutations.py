@@ -5,11 +5,10 @@ import re
 import signal
 
 import pytest
-from support import EXAMPLES
+from support import EXAMPLES, Compiled
 from test_hlo_grammar import MODULES
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 
 _DEADLINE = 60
 _TOKEN = re.compile(r"\w+|\s+|.")
@@ -33,7 +32,7 @@ STRANGERS += ["9" * 25, "9" * 5000, "1e999", "(" * 300, "[" * 300, "{" * 300, "f
 def texts():
     hlo = [*MODULES.values(), (EXAMPLES / "convnet_gradient.hlo").read_text(encoding="utf-8")]
     written = [path.read_text(encoding="utf-8") for path in sorted(EXAMPLES.glob("*.tg"))]
-    kernels = Compilation(tg.load(EXAMPLES / "softmax.tg"), threads=2).kernels.text(constants=True)
+    kernels = Compiled(tg.load(EXAMPLES / "softmax.tg"), threads=2).kernels.text(constants=True)
     return [*hlo, *(tg.parse(text).text(constants=True) for text in hlo), *[*written, kernels] * 6]
 
 

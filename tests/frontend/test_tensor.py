@@ -6,22 +6,21 @@ from collections import namedtuple
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, normal
+from support import Compiled, assert_close, assert_identical, normal
 
 import tensorglass as tg
 from tensorglass import Tensor, View, ops
-from tensorglass.compiler import Compilation
-from tensorglass.ir.targets import Target
+from tensorglass.codegen.assembly import Assembly
 from tensorglass.kernels.memory.plans import Launch, plan
 
 
 def test_views_and_arithmetic_are_one_kernel_and_no_copy(monkeypatch):
     tensor = (Tensor.arange(12).reshape(3, 4).T[::-1] + 1) * 2
     with monkeypatch.context() as patch:
-        patch.delattr(Target, "object_code")  # so a schedule runs nothing
+        patch.delattr(Assembly, "executable")  # so a schedule runs nothing
         (kernel,) = tensor.schedule()
     assert (kernel.loads, kernel.stores[0].views) == ((), (View((4, 3), (3, 1)),))
-    assert [type(action) for action in plan(Compilation(tensor.module()).kernels).actions] == [Launch]
+    assert [type(action) for action in plan(Compiled(tensor.module()).kernels).actions] == [Launch]
     assert_identical(tensor.numpy(), (np.arange(12, dtype=np.int32).reshape(3, 4).T[::-1] + 1) * 2)
     assert tensor.schedule() == []
 
@@ -150,7 +149,7 @@ def test_a_tensor_never_changes():
 
 def test_graphs_that_differ_only_in_data_share_a_program(monkeypatch):
     (Tensor(normal(9)) * 3).numpy()
-    monkeypatch.delattr(Target, "object_code")
+    monkeypatch.delattr(Assembly, "executable")
     assert_identical((Tensor(normal(9, seed=1)) * 3).numpy(), normal(9, seed=1) * 3)
 
 

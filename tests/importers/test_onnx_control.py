@@ -5,14 +5,12 @@ import pytest
 from onnx_support import assert_agrees, floats, integers, model
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 
 YES, NO = np.array(True), np.array(False)
 
 
 def regions(proto, *inputs):
-    compilation = Compilation(tg.load(proto))
-    return len(compilation.native_parts(compilation.signature.call(inputs)))
+    return len(tg.compile(tg.load(proto)).dispatcher.executions(inputs))
 
 
 def test_branches_of_one_shape_are_one_native_call(backend):

@@ -103,7 +103,7 @@ def test_a_table_is_widened_only_after_its_rows_are_gathered():
     inputs = np.float16(floats(99, 4)), np.int64([3, 98])
     program = tg.compile(tg.load(proto), "interpreter")
     np.testing.assert_array_equal(program(*inputs), by_runtime(proto, *inputs)[0], strict=True)
-    inlined = Overview(tg.load(proto)).expanded().text()
+    inlined = Overview(tg.load(proto)).expanded().module.text()
     assert "f32[2, 4]" in inlined
     assert "f32[99, 4]" not in inlined
 

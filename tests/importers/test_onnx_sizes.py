@@ -8,7 +8,7 @@ import pytest
 from onnx_support import assert_agrees, floats, integers, model
 
 import tensorglass as tg
-from tensorglass.runtime import cache, staged
+from tensorglass.runtime import cache, variants
 
 HEADS = """(float[batch, sequence, 8] x, float[64, 8] positions) => (y) {
     shape = Shape(x)
@@ -123,7 +123,7 @@ def test_threads_may_share_a_program_while_it_is_compiled_further():
 
 
 def test_the_cache_of_regions_is_bounded(monkeypatch, compilations):
-    monkeypatch.setattr(staged, "_MOST_STAGES", 4)
+    monkeypatch.setattr(variants, "CAPACITY", 4)
     monkeypatch.setattr(cache, "_MOST_CARRIED", 0)
     monkeypatch.setenv("TENSORGLASS_CACHE_DIR", os.devnull)
     proto = model("(float[1, 1, 1, 1, 1, 2] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")

@@ -12,7 +12,7 @@ from torch_support import assert_exports, assert_same, compiled, exported, run, 
 
 import tensorglass as tg
 from tensorglass import torch_backend
-from tensorglass.runtime.staged import Stage
+from tensorglass.runtime.dispatch import CompiledRegion
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +24,8 @@ def _fresh():
 @pytest.fixture
 def regions(monkeypatch):
     """Every region that is compiled."""
-    seen, initialise = [], Stage.__init__
-    monkeypatch.setattr(Stage, "__init__", lambda self, *given: seen.append(self) or initialise(self, *given))
+    seen, initialise = [], CompiledRegion.__init__
+    monkeypatch.setattr(CompiledRegion, "__init__", lambda self, *given: seen.append(self) or initialise(self, *given))
     return seen
 
 
@@ -60,7 +60,9 @@ def test_dense_tensors_pass_without_copies(monkeypatch):
 
     def watched(module, **options):
         program = run_natively(module, **options)
-        return lambda *arrays: calls.append((program.signature.call(arrays), program(*arrays))) or calls[-1][1]
+        return lambda *arrays: (
+            calls.append((program.dispatcher.instance.signature.call(arrays), program(*arrays))) or calls[-1][1]
+        )
 
     monkeypatch.setattr(torch_backend, "compile", watched)
     x, y = torch.randn(4, 5).T, torch.randn(5, 4).bfloat16()

@@ -4,10 +4,10 @@ import pickle
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, normal, run
+from support import Compiled, assert_close, assert_identical, normal, run
 
 import tensorglass as tg
-from tensorglass.compiler import STAGES, Compilation
+from tensorglass.compiler import STAGES
 
 
 def types_in(text):
@@ -199,7 +199,7 @@ def test_a_size_that_would_be_negative():
 @pytest.mark.parametrize("stage", STAGES)
 def test_every_stage_keeps_what_must_be_tested_of_sizes(stage):
     module = tg.parse("def @main(%a: f32[n], %b: f32[m]) { %c = ops.add(%a, %b) return %c }")
-    program = tg.compile(tg.parse(getattr(Compilation(module), stage).text()))
+    program = tg.compile(tg.parse(getattr(Compiled(module), stage).text()))
     assert_identical(program(normal(2), normal(2)), 2 * normal(2))
     with pytest.raises(tg.Error, match="m is 3"):
         program(normal(2), normal(3))

@@ -10,12 +10,11 @@ import pytest
 from emulation import ptxas
 from jax import lax
 from random_programs import ANY_DTYPE, MIXED, Generator, random_inputs
-from support import EXAMPLES, assert_close, assert_identical, integers, lower, normal
+from support import EXAMPLES, Compiled, assert_close, assert_identical, integers, lower, normal
 from test_schedules import random_schedule
 
 import tensorglass as tg
 from tensorglass.codegen.cuda.backend import Cuda
-from tensorglass.compiler import Compilation
 from tensorglass.explore.samples import random_inputs as sample_inputs
 from tensorglass.kernels.gpu import autoscheduler
 from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
@@ -63,9 +62,9 @@ FAMILIES = {
 def test_each_family_of_kernels(name):
     function, shapes, functions, instructions = FAMILIES[name]
     inputs = [normal(*shape) for shape in shapes]
-    compilation = Compilation(module := lower(function, *inputs), "cuda")
+    compilation = Compiled(module := lower(function, *inputs), "cuda")
     assert_close(on_gpu(module, *inputs), jax.jit(function)(*inputs))
-    ptx = compilation.assembly.code(compilation.target).decode()
+    ptx = compilation.assembly.code(compilation.options.target).decode()
     assert ptx.count(".entry") == functions and re.search(instructions, ptx)
     assert not re.search(r"[1-9]\d* bytes (stack frame|spill)", ptxas.assemble(compilation))
 
@@ -75,14 +74,14 @@ def test_a_scatter_is_shared_out_by_its_targets_and_keeps_its_order():
         return x.at[at].set(updates), x.at[at].add(updates)
 
     inputs = normal(40, 9), integers(600, low=-5, high=50), normal(600, 9)
-    compilation = Compilation(module := lower(function, *inputs), "cuda")
+    compilation = Compiled(module := lower(function, *inputs), "cuda")
     assert_identical(on_gpu(module, *inputs), interpreted(module, *inputs))
     assert compilation.kernels.text().count("% 127") >= 2
 
 
 @pytest.mark.parametrize("name", ["transformer_step", "convnet_gradient"])
 def test_whole_programs(name):
-    compilation = Compilation(module := tg.load(EXAMPLES / f"{name}.hlo"), "cuda")
+    compilation = Compiled(module := tg.load(EXAMPLES / f"{name}.hlo"), "cuda")
     inputs = sample_inputs(compilation.signature, {}).arguments
     for actual, expected in zip(on_gpu(module, *inputs), tg.compile(module)(*inputs), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
@@ -130,7 +129,7 @@ def test_random_legal_schedules_give_the_same_results(seed, monkeypatch):
 @pytest.mark.parametrize("function", [lambda x: x.sum(1), lambda x: x.T], ids=["shuffles", "shared memory"])
 def test_printed_kernels_mean_the_same_on_every_back_end(function):
     x = integers(17, 35)
-    text = Compilation(lower(function, x), "cuda").kernels.text(constants=True)
+    text = Compiled(lower(function, x), "cuda").kernels.text(constants=True)
     assert "barrier" in text and tg.parse(text).text(constants=True) == text
     for backend in "interpreter", "cpu", "cuda":
         assert_identical(tg.compile(tg.parse(text), backend)(x), np.asarray(jax.jit(function)(x)))
@@ -144,7 +143,7 @@ def test_a_users_schedule():
     )
     module = tg.parse("def @main(%a: s32[40, 24], %b: s32[24, 50]) { %c = ops.matmul(%a, %b) return %c }")
     assert_identical(on_gpu(module, a, b, schedules={"c": steps}), a @ b)
-    assert "shared %b.staged" in Compilation(module, "cuda", schedules={"c": str(steps)}).kernels.text()
+    assert "shared %b.staged" in Compiled(module, "cuda", schedules={"c": str(steps)}).kernels.text()
 
 
 @pytest.mark.parametrize(
@@ -164,4 +163,4 @@ def test_a_users_schedule():
 def test_illegal_bindings(target, steps, reason):
     module = tg.parse("def @main(%a: s32[40, 24], %b: s32[24, 50]) { %c = ops.matmul(%a, %b) return %c }")
     with pytest.raises(tg.Error, match=reason):
-        _ = Compilation(module, target, schedules={"c": steps}).kernels
+        _ = Compiled(module, target, schedules={"c": steps}).kernels

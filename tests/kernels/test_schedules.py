@@ -5,10 +5,9 @@ import random
 import jax.numpy as jnp
 import pytest
 from random_programs import Generator, random_inputs
-from support import assert_identical, integers, lower, normal
+from support import Compiled, assert_identical, integers, lower, normal
 
 from tensorglass.codegen.cpu.backend import Cpu
-from tensorglass.compiler import Compilation
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.loops import Mode
 from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
@@ -57,14 +56,14 @@ def test_random_legal_schedules_give_the_same_results(seed, monkeypatch):
 
     monkeypatch.setattr(Cpu, "schedule", choose)
     module = Generator(seed, symbolic=seed % 4 == 0, most_elements=5000).program(6)
-    compilation, inputs = Compilation(module, threads=2), random_inputs(module, seed, n=11, m=6)
+    compilation, inputs = Compiled(module, threads=2), random_inputs(module, seed, n=11, m=6)
     assert_identical(compilation.native(*inputs), compilation.interpreted(*inputs))
 
 
 def chosen_schedule(function, *arguments):
-    compilation = Compilation(lower(function, *arguments), threads=2)
+    compilation = Compiled(lower(function, *arguments), threads=2)
     assert compilation.kernels
-    return list(compilation.schedules.values())[-1].nests[0]
+    return list(compilation.trace.schedules.values())[-1].nests[0]
 
 
 @pytest.mark.parametrize(

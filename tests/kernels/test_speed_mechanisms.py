@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import TARGETS, assert_identical, lower
+from support import TARGETS, Compiled, assert_identical, lower
 
 import tensorglass as tg
 from tensorglass.codegen.llvm.toolchain import assembly_text, host
-from tensorglass.compiler import Compilation
 from tensorglass.kernels.memory.plans import Copy
 from tensorglass.kernels.schedule.schedules import iterations
 from tensorglass.runtime import loader
@@ -27,10 +26,15 @@ def compiled(function, *arguments, constant=(), **options):
     """It has been compared with JAX. The arguments at the positions `constant` are bound."""
     module = lower(function, *arguments)
     bind = {module.entry.parameters[at].name: arguments[at] for at in constant}
-    compilation = Compilation(module, bind=bind, **{"threads": 2, **options})
+    compilation = Compiled(module, bind=bind, **{"threads": 2, **options})
     actual = compilation.native(*(x for at, x in enumerate(arguments) if at not in constant))
     assert_identical(actual, jax.device_get(jax.jit(function)(*arguments)))
     return compilation
+
+
+def timed(compilation, *arguments):
+    ((code, call, _),) = compilation.native.dispatcher.executions(arguments)
+    return code.timings(call, 1)
 
 
 def launches(compilation):
@@ -46,7 +50,7 @@ def test_each_target_gets_its_own_vectors(register):
         return jnp.maximum(x @ constant, 0) @ given.T
 
     module = lower(layer, *arguments)
-    compilation = Compilation(module, bind={module.entry.parameters[1].name: arguments[1]}, target=target)
+    compilation = Compiled(module, bind={module.entry.parameters[1].name: arguments[1]}, target=target)
     products = [
         line
         for line in assembly_text(compilation.assembly.text, target).splitlines()
@@ -60,7 +64,7 @@ def test_each_target_gets_its_own_vectors(register):
 def test_idle_lanes_of_a_partial_tile_are_cleared():
     """What the stack held before may be subnormal, and Intel's processors multiply those very slowly."""
     module = lower(jnp.matmul, whole(40, 64), whole(64, 37))
-    text = Compilation(module, target=TARGETS["zmm"]).assembly.text
+    text = Compiled(module, target=TARGETS["zmm"]).assembly.text
     products = "".join(re.findall(r"= call <8 x float> @llvm.fm.*", text))  # those of the last 5 columns
     operands = set(re.findall(r"%\w+", products))
     assert operands & set(re.findall(r"(%\w+) = select .*, <8 x float> zeroinitializer", text))
@@ -72,8 +76,8 @@ def test_idle_lanes_of_a_partial_tile_are_cleared():
 def test_constant_weights_are_packed_once(equation, rows, depth, columns):
     weights = whole(depth, columns) if "kn" in equation else whole(columns, depth)
     compilation = compiled(lambda x, w: jnp.einsum(equation, x, w * 2) + 1, whole(rows, depth), weights, constant=[1])
-    assert "pack_constant_weights" in {step.rule.name for step in compilation.rewrites}
-    assert len(launches(compilation)) == 1 and "stage" not in str(compilation.schedules["dot_kernel"])
+    assert "pack_constant_weights" in compilation.rules_fired
+    assert len(launches(compilation)) == 1 and "stage" not in str(compilation.trace.schedules["dot_kernel"])
 
 
 def test_versions_of_a_model_share_its_packed_weights():
@@ -99,7 +103,7 @@ def test_transposes_in_registers(shape, dtype):
 def test_a_given_factor_is_staged_by_squares_and_prefetched_if_large(depth, is_large, register):
     """Which factor is staged depends on the target, so both are large or both are small."""
     module = lower(lambda x, w: x @ w.T, whole(40, depth), whole(100, depth))
-    text = Compilation(module, target=TARGETS[register], threads=2).kernels.text()
+    text = Compiled(module, target=TARGETS[register], threads=2).kernels.text()
     assert "for along in unrolled" in text and ("prefetch" in text) == is_large
 
 
@@ -131,9 +135,9 @@ def test_features_stay_last_between_convolutions(constant):
 @pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (2, False)])
 def test_running_totals_take_one_pass(scan, axis, reverse):
     compilation = compiled(lambda x: scan(x, axis, reverse), whole(11, 19, 37))
-    assert "cumulate" in compilation.simplified.text()
+    assert "cumulate" in compilation.lowered.text()
     assert_identical(
-        tg.compile(compilation.simplified, "interpreter")(whole(11, 19, 37)),
+        tg.compile(compilation.lowered, "interpreter")(whole(11, 19, 37)),
         np.asarray(scan(whole(11, 19, 37), axis, reverse)),
     )
 
@@ -188,7 +192,7 @@ def test_work_that_a_loop_repeats_is_done_before_it():
         return lax.fori_loop(0, 2, lambda _, x: lax.fori_loop(0, 3, inner, x), state)
 
     compilation = compiled(run, whole(3, 40), whole(40, 40), whole(5, 40))
-    timings = compilation.native.profile(compilation.signature.call([whole(3, 40), whole(40, 40), whole(5, 40)]), 1)
+    timings = timed(compilation, whole(3, 40), whole(40, 40), whole(5, 40))
     calls = {x.action.kernel.name.partition("_")[0]: x.calls for x in timings if hasattr(x.action, "kernel")}
     assert (calls["dot"], calls["reduce"], calls["transpose"]) == (6, 1, 1)
 
@@ -204,7 +208,7 @@ def test_a_loop_that_cannot_work_in_place_takes_turns_between_two_buffers(rounds
 
     arguments = whole(70, 70), whole(70, 70).T, whole(80, 70), np.int32(rounds)
     compilation = compiled(run, *arguments)
-    timings = compilation.native.profile(compilation.signature.call(arguments), 1)
+    timings = timed(compilation, *arguments)
     copies = sum(x.calls for x in timings if isinstance(x.action, Copy) and x.action.target.type.shape == (70, 70))
     assert copies == 2 + 2 * (rounds % 2)  # those of the inputs, and of the spares if it ends in them
 
@@ -223,7 +227,7 @@ def test_large_tensors_may_change_places_in_a_loop(backend):
 @pytest.mark.parametrize("heavy", [False, True])
 def test_columns_are_summed_along_the_rows(shape, heavy):
     compilation = compiled(lambda x: (jnp.round(jnp.exp(x)) if heavy else x).sum(0), whole(*shape))
-    (kernel,) = compilation.schedules.values()
+    (kernel,) = compilation.trace.schedules.values()
     loops = kernel.nests[0].loops
     down = iterations(list(takewhile(lambda loop: loop.is_reduced, loops[-2::-1])))
     assert down == 1 if heavy else 1 < down <= 8
@@ -263,7 +267,7 @@ def test_transposed_convolutions_skip_their_holes(layout, spacing, padding):
     compilation = compiled(
         lambda x, w: lax.conv_general_dilated(x, w, (1, 1), padding, spacing, None, layout), x, kernel
     )
-    assert "skip_the_holes" in {step.rule.name for step in compilation.rewrites}
+    assert "skip_the_holes" in compilation.rules_fired
     kernel.flat[7], x.flat[11] = np.inf, -np.inf
     assert_identical(compilation.native(x, kernel), compilation.interpreted(x, kernel))
 

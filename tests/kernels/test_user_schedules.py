@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from random_programs import Generator, random_inputs
-from support import EXAMPLES, assert_close, assert_identical, integers, normal
+from support import EXAMPLES, Compiled, assert_close, assert_identical, integers, normal
 from test_schedules import in_parallel, random_schedule
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.ir.loops import For, Local, statements_in
 from tensorglass.kernels.schedule import schedules
 from tensorglass.kernels.schedule.steps import Merge, Reorder, Split
@@ -38,7 +37,7 @@ PLAIN = tg.Schedule()
 
 
 def kernel_with(text, schedule, name="y", threads=2):
-    compilation = Compilation(tg.parse(text), threads=threads, schedules={name: schedule} if schedule else {})
+    compilation = Compiled(tg.parse(text), threads=threads, schedules={name: schedule} if schedule else {})
     (kernel,) = compilation.kernels.kernels.values()
     return kernel
 
@@ -107,9 +106,9 @@ def test_a_tile_that_starts_beyond_the_end_of_an_axis_and_wraps_around(text):
 
 def test_what_is_not_given_keeps_our_schedule():
     def sections(given):
-        compilation = Compilation(tg.parse(SOFTMAX), threads=2, schedules=given)
+        compilation = Compiled(tg.parse(SOFTMAX), threads=2, schedules=given)
         assert compilation.kernels
-        return str(compilation.schedules["reduce_kernel"]).split("; ")
+        return str(compilation.trace.schedules["reduce_kernel"]).split("; ")
 
     ours, schedule = sections({}), PLAIN.split("row", 3).parallelize("rowo").nest(1).split("i0", 5)
     assert sections({"y": schedule}) == ["split(row, 3) parallelize(rowo)", ours[1], "split(i0, 5)", *ours[3:]]
@@ -225,17 +224,17 @@ def test_text(schedule, text):
 @pytest.mark.parametrize("name", ["3", '"a, b); \\u001b"'])
 def test_a_load_of_any_name_can_be_staged(name):
     text = PRODUCT.replace("%b", f"%{name}")
-    load = Compilation(tg.parse(text)).fused.functions["dot_kernel"].parameters[1].name
+    load = Compiled(tg.parse(text)).fused.functions["dot_kernel"].parameters[1].name
     assert_multiplies(str(PLAIN.stage(load, "i0")), text)
 
 
-@pytest.mark.parametrize(("example", "threads"), [("softmax.tg", 1), ("convnet_gradient.hlo", 2)])
+@pytest.mark.parametrize(("example", "threads"), [("layer.tg", 1), ("convnet_gradient.hlo", 2)])
 def test_the_text_of_our_schedules_gives_the_same_kernels_on_another_machine(example, threads):
     module = tg.load(EXAMPLES / example)
-    ours = Compilation(module, threads=threads)
-    expected, texts = ours.kernels, {name: str(schedule) for name, schedule in ours.schedules.items()}
-    assert Compilation(module, threads=64, schedules=texts).kernels == expected
-    assert Compilation(module, threads=64).kernels != expected
+    ours = Compiled(module, threads=threads)
+    expected, texts = ours.kernels, {name: str(schedule) for name, schedule in ours.trace.schedules.items()}
+    assert Compiled(module, threads=64, schedules=texts).kernels == expected
+    assert Compiled(module, threads=64).kernels != expected
 
 
 def test_the_error_in_the_manual(monkeypatch):
@@ -250,9 +249,9 @@ def test_long_chains_of_splits_and_merges(seed):
     choices, a, b = random.Random(seed), integers(7, 11, seed=seed), integers(11, 5, seed=seed)
     sizes = ("m", "k", "n") if seed % 3 == 0 else (7, 11, 5)
     module = tg.parse(PRODUCT.replace("20, 70", "{}, {}".format(*sizes)).replace("70, 24", "{1}, {2}".format(*sizes)))
-    ours = Compilation(module)
+    ours = Compiled(module)
     assert ours.kernels
-    schedule = schedules.Schedule.of(ours.schedules["dot_kernel"].algorithm.nests[0])
+    schedule = schedules.Schedule.of(ours.trace.schedules["dot_kernel"].algorithm.nests[0])
     for _ in range(choices.randint(1, 3)):
         name = choices.choice([*schedule.position, *(x for x in schedule.position if "_" in x)])
         pair = choices.sample([f"{name}o", f"{name}i"], 2)
@@ -278,9 +277,9 @@ def random_text(algorithm, choices):
 def test_random_legal_schedules_agree_with_the_interpreter(seed):
     choices = random.Random(seed)
     module = Generator(10_000 + seed, symbolic=seed % 3 == 0, most_elements=3000).program(4)
-    ours = Compilation(module, threads=2)
+    ours = Compiled(module, threads=2)
     assert ours.kernels
-    given = {name: random_text(schedule.algorithm, choices) for name, schedule in ours.schedules.items()}
+    given = {name: random_text(schedule.algorithm, choices) for name, schedule in ours.trace.schedules.items()}
     inputs = random_inputs(module, seed, n=11, m=6)
     assert_identical(tg.compile(module, threads=2, schedules=given)(*inputs), ours.interpreted(*inputs))
 

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from random_programs import SMALL, Generator, random_inputs
-from support import EXAMPLES, assert_identical, integers, lower, normal, run
+from support import EXAMPLES, Compiled, assert_identical, integers, lower, normal, run
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.explore.stages import stage_text
 from tensorglass.kernels.verify.bounds_checks import guard
 
@@ -41,7 +40,7 @@ X = integers(40)
     ids=["softmax", "convnet", "product", "reductions"],
 )
 def test_our_own_kernels_are_proved_safe_as_they_are_printed(module):
-    assert notes_for(Compilation(module(), threads=2).kernels.text()) == []
+    assert notes_for(Compiled(module(), threads=2).kernels.text()) == []
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_an_access_out_of_bounds_is_an_error(statements, cause, mode, backend):
 def test_a_tested_access_that_stays_inside_just_works(backend):
     text = launching("for i in vector(16) { %v: s32 = load %x[2*i] store %y[i] = %v }")
     assert len(notes_for(text)) == 2
-    assert "the bounds are tested" in stage_text(Compilation(tg.parse(text)), "kernels")
+    assert "the bounds are tested" in stage_text(Compiled(tg.parse(text)), "kernels")
     assert_identical(run(text, X, backend=backend), np.concatenate([X[:32:2], np.zeros(24, np.int32)]))
     with pytest.raises(tg.Error, match="out of bounds"):
         run(text, X[:30], backend=backend)
@@ -124,7 +123,7 @@ def test_kernels_are_checked(body, cause, backend):
 
 def test_random_edits_give_the_interpreters_result_or_its_error(seed):
     choices, module = random.Random(seed), Generator(seed, SMALL, most_elements=80).program(4)
-    lines = Compilation(module).kernels.text(constants=True).splitlines()
+    lines = Compiled(module).kernels.text(constants=True).splitlines()
     editable = [number for number, line in enumerate(lines) if re.search(r"(load|store) %|for \w+ in", line)]
     for number in choices.sample(editable, min(2, len(editable))):
         edits = [(r"(%\w+)\[", r"\1[1 + "), (r"(%\w+)\[", r"\1[0*"), (r"in (\w+)\(", r"in \1(1 + ")]

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import integers, lower, normal
+from support import Compiled, integers, lower, normal
 
-from tensorglass.compiler import Compilation
 from tensorglass.kernels.memory.plans import Copy, Launch, Repeat, actions_in, plan
 from tensorglass.passes.fusion.roots import is_computed
 
@@ -14,7 +13,7 @@ X, W = normal(64, 48), normal(48, 48)
 
 
 def compilation_of(function, *arguments):
-    return Compilation(lower(function, *arguments))
+    return Compiled(lower(function, *arguments))
 
 
 def launches(function, *arguments):
@@ -36,7 +35,9 @@ ONE_KERNEL = {
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_one_kernel_and_no_arena(name):
     assert len(launches(ONE_KERNEL[name], X, W)) == 1
-    assert compilation_of(ONE_KERNEL[name], X, W).native.arena_bytes({}) <= 2 * W.nbytes  # scratch only
+    assert (
+        compilation_of(ONE_KERNEL[name], X, W).native.dispatcher.instance.only.code.arena_bytes({}) <= 2 * W.nbytes
+    )  # scratch only
 
 
 @pytest.mark.parametrize(
@@ -52,16 +53,16 @@ def test_one_kernel_and_no_arena(name):
 def test_an_edge_that_is_not_fused_says_why(function, reason):
     compilation = compilation_of(function, X, W)
     assert compilation.fused
-    (refusal,) = [decision.refusal for decision in compilation.decisions if decision.refusal is not None]
+    (refusal,) = [decision.refusal for decision in compilation.trace.decisions if decision.refusal is not None]
     assert reason in str(refusal)
 
 
 def test_every_edge_has_a_decision():
     compilation = compilation_of(jax.grad(lambda w, x: jax.nn.log_softmax(jnp.tanh(x @ w) @ w).sum()), W, X)
     assert compilation.fused
-    entry = compilation.simplified.entry
+    entry = compilation.lowered.entry
     edges = {(x, node) for node in filter(is_computed, entry.nodes) for x in filter(is_computed, node.operands)}
-    decided = {(decision.producer.name, decision.consumer.name) for decision in compilation.decisions}
+    decided = {(decision.producer.name, decision.consumer.name) for decision in compilation.trace.decisions}
     assert decided == {(entry.names[x], entry.names[node]) for x, node in edges}
 
 
@@ -74,7 +75,9 @@ def layers(x, w):
 def test_equal_layers_share_a_kernel_and_two_buffers():
     found = launches(layers, X, W)
     assert (len(found), len({launch.kernel for launch in found})) == (12, 1)
-    assert 2 * X.nbytes <= compilation_of(layers, X, W).native.arena_bytes({}) < 4 * X.nbytes
+    assert (
+        2 * X.nbytes <= compilation_of(layers, X, W).native.dispatcher.instance.only.code.arena_bytes({}) < 4 * X.nbytes
+    )
 
 
 def test_a_loop_updates_its_state_in_place_and_leaves_the_rest_alone():

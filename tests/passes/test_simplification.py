@@ -5,13 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
-from support import EXAMPLES, assert_close, run_with_xla
+from support import EXAMPLES, Compiled, assert_close, run_with_xla
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.explore.samples import random_inputs
 from tensorglass.matching.rewriting import rewrite
-from tensorglass.passes.rules import simplify
+from tensorglass.passes.rules import lowering, simplify
 
 
 def checked(text):
@@ -106,7 +105,7 @@ def program(body):
     )
 
 
-@pytest.mark.parametrize("simplifier", simplify.RULES, ids=lambda x: x.name)
+@pytest.mark.parametrize("simplifier", lowering.RULES, ids=lambda x: x.name)
 def test_each_rule_keeps_its_label_and_knows_when_not_to_fire(simplifier):
     assert tg.check_rule(simplifier, program(CASES[simplifier.name]))
     assert tg.rewrite(program(NEAR_MISSES[simplifier.name]), simplifier).counts == {simplifier.name: 0}
@@ -130,7 +129,7 @@ def test_identities_hold_on_every_kind_of_dtype(dtype):
 
 def test_our_rules_keep_a_real_dump_right():
     module = tg.load(EXAMPLES / "convnet_gradient.hlo")
-    rewritten, compilation = tg.rewrite(module), Compilation(module)
+    rewritten, compilation = tg.rewrite(module), Compiled(module)
     inputs = random_inputs(compilation.signature).arguments
     assert sum(rewritten.counts.values()) > 2
     assert_close(run_with_xla(rewritten.module.hlo(), *inputs), run_with_xla(module.hlo(), *inputs))
@@ -147,7 +146,7 @@ def test_the_order_of_rules_does_not_matter():
         "drop_right_identity",
         "drop_idle_move",
     )
-    for rules in itertools.permutations(x for x in simplify.RULES if x.name in names):
+    for rules in itertools.permutations(x for x in lowering.RULES if x.name in names):
         assert rewrite(module, rules)[0].entry.result.op == "parameter"
 
 
@@ -159,7 +158,7 @@ def test_equal_nodes_and_functions_are_shared():
       %a = reduce(%x, %zero, dimensions=[0], to_apply=@f)
       %b = reduce(%x, %also, dimensions=[0], to_apply=@g)
       %c = reduce(%x, %other, dimensions=[0], to_apply=@g) return %a, %b, %c }"""
-    module = Compilation(tg.parse(text)).simplified
+    module = Compiled(tg.parse(text)).simplified
     a, b, c = module.entry.result.operands
     assert (a is b, b is c, len(module.functions)) == (True, False, 2)
 
@@ -168,6 +167,6 @@ def test_folding_never_expands_a_constant():
     text = """def @main() {
       %a = constant([1.0, 2.0]) %b: f32[900, 2] = broadcast(%a, dimensions=[1])
       %y = exponential(%b) return %y }"""
-    result = Compilation(tg.parse(text)).simplified.entry.result
+    result = Compiled(tg.parse(text)).simplified.entry.result
     assert result.op == "broadcast"
     np.testing.assert_allclose(result.operands[0].attributes["value"], np.exp([1, 2]), 1e-6)

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from support import narrower_targets, run
+from support import Compiled, narrower_targets, run
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.primitives import OPS
 
 BOUNDS = {
@@ -43,7 +42,7 @@ def test_error_in_units_in_the_last_place(op, dtype):
         rounded = exact.astype(dtype)
         finite, unit = np.isfinite(rounded), np.spacing(np.abs(rounded))
     for target in narrower_targets():
-        actual = Compilation(module, target=target).native(x)
+        actual = Compiled(module, target=target).native(x)
         np.testing.assert_array_equal(actual[~finite], rounded[~finite])
         assert (np.abs(actual[finite] - exact[finite]) / unit[finite]).max() <= bound
 

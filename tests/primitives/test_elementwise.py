@@ -10,6 +10,7 @@ from jax import lax
 from random_programs import function_of
 from support import (
     BACKENDS,
+    Compiled,
     assert_agrees_with_jax,
     assert_identical,
     narrower_targets,
@@ -19,7 +20,6 @@ from support import (
 )
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import FROM_NUMPY, Kind
 from tensorglass.ir.modules import Module
@@ -231,7 +231,7 @@ def test_every_narrow_float_widens_and_every_tie_rounds_as_in_ml_dtypes(dtype):
     text = f"""def @main(%a: {dtype}[n], %b: f32[m]) {{
       %wide: f32[n] = convert(%a) %narrow: {dtype}[m] = convert(%b) return %wide, %narrow }}"""
     for target in narrower_targets():
-        assert_identical(Compilation(tg.parse(text), target=target).native(narrow, wide), expected)
+        assert_identical(Compiled(tg.parse(text), target=target).native(narrow, wide), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])

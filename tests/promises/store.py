@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from jax import lax
 from onnx_support import by_runtime, model
-from support import integers, lower, normal
+from support import Compiled, integers, lower, normal
 from torch_support import exported
 
 import tensorglass as tg
-from tensorglass.compiler import Compilation
 from tensorglass.explore.reduce.cases import Case
 from tensorglass.formats.tg.syntax import VERSION
 
@@ -68,7 +67,7 @@ def programs():
     yield "hlo", lower(of_hlo, *inputs), inputs, jax.jit(of_hlo)(*inputs)
     inputs = normal(17, 9), normal(9, 20)
     for backend in "cpu", "cuda":
-        kernels = Compilation(lower(of_kernels, *inputs), backend, threads=2).kernels
+        kernels = Compiled(lower(of_kernels, *inputs), backend, threads=2).kernels
         yield f"{backend}_kernels", kernels, inputs, [jax.jit(of_kernels)(*inputs)]
     proto = model("""(float[n, 3] x, bool c) => (y) <float[3] b = {1, -2, 0.5}> {
       s = Add(x, b)

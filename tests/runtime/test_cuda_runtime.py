@@ -19,13 +19,11 @@ from emulation import cupy as emulated
 from emulation.machine import Fault
 from jax import lax
 from onnx import TensorProto, helper
-from support import EXAMPLES, assert_close, assert_identical, integers, lower, normal
+from support import EXAMPLES, Compiled, assert_close, assert_identical, integers, lower, normal
 from torch_support import assert_same, compiled, run, with_gradients
 
 import tensorglass as tg
 from tensorglass.codegen.cuda import cublas
-from tensorglass.compiler import Compilation
-from tensorglass.explore import profiles
 from tensorglass.ir.loops import Barrier, For, If, Store
 from tensorglass.kernels.lower import lowering
 from tensorglass.runtime.cuda import limits, torch_tensors
@@ -156,9 +154,9 @@ def test_large_products_go_to_cublas_and_the_profile_says_so(dtype, monkeypatch)
             integers(*shapes[0][:-1], shapes[0][-1] + 1, low=-2, high=3, dtype=dtype),
             integers(*shapes[1], low=-2, high=3, dtype=dtype),
         ]
-        compilation = Compilation(module := lower(function, *inputs), "cuda")
+        compilation = Compiled(module := lower(function, *inputs), "cuda")
         assert_close(tg.compile(module, "cuda")(*inputs), jax.jit(function)(*inputs))
-        entries = profiles.profile(compilation, compilation.signature.call(inputs))
+        entries = compilation.native.profile(*inputs).kernels
         assert ("cuBLAS" in [entry.library for entry in entries if "dot" in entry.ops]) == is_by_cublas, formula
 
 

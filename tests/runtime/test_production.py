@@ -275,9 +275,9 @@ def test_a_cache_from_another_processor(monkeypatch, compilations, cache_folder)
 def test_a_cache_that_two_processes_write_at_once(monkeypatch, cache_folder):
     def churn():
         for number in range(150):
-            entry = cache.Entry(module, number % 7)
+            entry = cache.CacheEntry(module, number % 7)
             entry.write(bytes([number % 7]) * 50_000)
-            if cache.Entry(module, number % 7).read() not in (None, bytes([number % 7]) * 50_000):
+            if cache.CacheEntry(module, number % 7).read() not in (None, bytes([number % 7]) * 50_000):
                 os._exit(1)
         os._exit(not np.allclose(compiled()(X, W), EXPECTED, atol=1e-5))
 

@@ -16,11 +16,12 @@ from tensorglass.cli.console import (
     write_json,
 )
 from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
-from tensorglass.compiler import Compilation
+from tensorglass.compiler import Compilation, options_for
 from tensorglass.explore.bisect import bisection
 from tensorglass.explore.bisect.bisection import Culprit
 from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable
+from tensorglass.runtime.dispatch import signature_of
 
 
 @click.command()
@@ -51,8 +52,9 @@ def bisect(
     It names the first that changes an output by more than its label allows, and shows it before and after.
     """
     rules = rules_to_run(scripts, fast_math)
-    compilation = Compilation(read_module(file, module), backend, threads=threads, rules=rules)
-    call = call_for(compilation.signature, inputs, sizes)
+    options = options_for(backend, threads=threads, rules=rules, fast_math=fast_math)
+    compilation = Compilation(read_module(file, module), options)
+    call = call_for(signature_of(compilation), inputs, sizes)
     culprit = bisection.bisect(compilation, call)
     coverage = None if culprit else bisection.coverage_of_search(compilation, call)
     if as_json:

@@ -4,11 +4,11 @@ import click
 
 from tensorglass.cli.console import backend_option, module_option, read_module, threads_option, write_text
 from tensorglass.cli.outputs import check_outputs
-from tensorglass.compiler import STAGES
+from tensorglass.compiler import STAGES, options_for
 from tensorglass.explore.drawing.compute import DETAILS, Colours, drawing
 from tensorglass.explore.drawing.dot import render
 from tensorglass.explore.drawing.transforms import transforms_of
-from tensorglass.explore.lineage import Lineage
+from tensorglass.explore.lineage.lineage import Lineage
 from tensorglass.formats.files import Choice
 from tensorglass.formats.writing import Format, suffixes_of, writing
 from tensorglass.ir.modules import Module
@@ -47,8 +47,8 @@ def draw(
         raise click.UsageError("the name of the output must end in .dot, .svg or .png")
     if transforms and (around or color):
         raise click.UsageError("--transforms draws a schedule, so it takes neither --around nor --color")
-    lineage = Lineage(read_module(file, module), threads, backend)
-    shown: Module = lineage.module if stage == "input" else getattr(lineage.compilation, stage)
+    lineage = Lineage(read_module(file, module), options_for(backend, threads=threads))
+    shown: Module = lineage.module if stage == "input" else lineage.modules_at(stage)[0]
     dot = (
         transforms_of(lineage, transforms)
         if transforms
@@ -64,7 +64,7 @@ def draw(
 
 def _colours(choice: str | None, lineage: Lineage, module: Module) -> Colours | None:
     def kernel_of(node: Node) -> object:
-        placements = lineage.placements_of(lineage.names.get(node, node.name))
+        placements = lineage.placements_of(node)
         return placements[0] if len(placements) == 1 else None
 
     if choice == "kernels":

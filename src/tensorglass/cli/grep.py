@@ -10,6 +10,7 @@ import click
 
 from tensorglass.cli.console import ERROR, FAILED, complain, json_option, module_option, read_modules, write_json
 from tensorglass.compiler import STAGES, Compilation
+from tensorglass.explore.stages import shown_stage
 from tensorglass.formats.files import Choice, NotAProgram, choose
 from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.ir.errors import Error
@@ -93,7 +94,7 @@ def _modules(paths: Sequence[str], choice: Choice, stage: str, errors: list[Erro
             try:
                 if isinstance(module, Error):
                     raise module
-                yield name, getattr(Compilation(with_foreign_types(module)), stage)
+                yield name, shown_stage(Compilation(with_foreign_types(module)), stage)
             except Error as error:
                 report(error)
 

@@ -13,8 +13,7 @@ from tensorglass.formats.files import explaining
 from tensorglass.frontend.user_rules import line_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location, printable
-from tensorglass.matching.rules import Rule
-from tensorglass.passes.rewrite import permitted
+from tensorglass.matching.rules import Rule, permitted
 from tensorglass.runtime.signature import Call, Signature
 
 inputs_option = click.option("--inputs", metavar="X.npz", help="By default, seeded random ones.")

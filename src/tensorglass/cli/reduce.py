@@ -87,7 +87,7 @@ def reduce(
     check_outputs(files, file, [inputs, *scripts, *filter(os.path.isfile, command)], prints=as_json)
     if arrays:
         format_for(arrays, [Format.NPZ])
-    options = {"threads": threads, "rules": rules_to_run(scripts, fast_math)}
+    options = {"threads": threads, "rules": rules_to_run(scripts, fast_math), "fast_math": fast_math}
     failure: Failure = CommandFailure(command, path.name, pattern) if command else OurFailure(backend, options)
     program = typed_if_possible(read_module(file, module)).pruned()
     program_format(program, path, format)  # not every program can be written as HLO

@@ -4,7 +4,8 @@ import click
 
 from tensorglass.cli.console import backend_option, module_option, read_module, size_option, threads_option, write_text
 from tensorglass.cli.outputs import check_outputs
-from tensorglass.explore.report.data import Report
+from tensorglass.compiler import options_for
+from tensorglass.explore.report.data import report_data
 from tensorglass.explore.report.page import page
 from tensorglass.formats.files import Choice
 from tensorglass.formats.writing import Format, format_for
@@ -25,5 +26,5 @@ def report(
     if output != "-":
         check_outputs([output], file)
         format_for(output, [Format.HTML])
-    data = Report(read_module(file, module), sizes, threads, profile, backend).data()
+    data = report_data(read_module(file, module), options_for(backend, threads=threads), sizes, profile)
     write_text(page(data), output, Format.HTML)

@@ -19,9 +19,9 @@ from tensorglass.cli.console import (
 )
 from tensorglass.cli.options import call_for, inputs_option
 from tensorglass.cli.outputs import check_outputs
-from tensorglass.compiler import BACKENDS, Compilation
-from tensorglass.explore import profiles, samples
-from tensorglass.explore.verification import Coverage, bound_for, compare_all, coverage_of
+from tensorglass.compiler import BACKENDS, Compilation, options_for
+from tensorglass.explore import samples
+from tensorglass.explore.verification import Coverage, bound_of, compare_all, coverage_of, interpret
 from tensorglass.formats.files import Choice
 from tensorglass.formats.writing import Format, format_for
 from tensorglass.ir import dtypes
@@ -29,6 +29,8 @@ from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.locations import without_folder
 from tensorglass.ir.types import TensorType
 from tensorglass.ir.values import arrays_in, map_arrays
+from tensorglass.runtime import profiles
+from tensorglass.runtime.dispatch import Dispatcher, signature_of
 
 _VALUES_SHOWN = 4
 
@@ -64,20 +66,19 @@ def run(
     if output:
         check_outputs([output], file, [inputs], prints=True)
         format_for(output, [Format.NPZ])
-    compilation = Compilation(read_module(file, module), backend, threads=threads)
-    call = call_for(compilation.signature, inputs, sizes)
+    compilation = Compilation(read_module(file, module), options_for(backend, threads=threads))
+    call = call_for(signature_of(compilation), inputs, sizes)
+    executions = Dispatcher(compilation).executions(call.arguments)
     report: dict[str, Any] = {"sizes": {str(symbol): size for symbol, size in call.sizes.items()}}
-    result = map_arrays(compilation.program.run(call), np.asarray)  # it may be on a GPU
+    result = map_arrays(executions[-1].result, np.asarray)  # it may be on a GPU
     if output:
         samples.write_outputs(output, list(arrays_in(result)))
     report["outputs"] = [_describe(array) for array in arrays_in(result)]
     if verify:
-        bound = bound_for(compilation.checked if compilation.is_foreign else compilation.bound)
-        report["verification"] = _verdict(result, compilation.interpreted.run(call), bound)
+        expected = interpret(compilation.input, call.arguments)
+        report["verification"] = _verdict(result, expected, bound_of(compilation))
     if profile:
-        kernels = [asdict(entry) for entry in profiles.profile(compilation, call)]
-        arena = sum(program.arena_bytes(own.sizes) for program, own in compilation.native_parts(call))
-        report["profile"] = {"threads": compilation.threads, "arena_bytes": arena, "kernels": kernels}
+        report["profile"] = asdict(profiles.profile(executions))
     (write_json if as_json else _write_report)(report)
     context.exit(FAILED if verify and not report["verification"]["passed"] else 0)
 

@@ -4,8 +4,8 @@ import click
 
 from tensorglass.cli.console import backend_option, module_option, print_text, read_module, threads_option
 from tensorglass.codegen.llvm.toolchain import assembly_text
-from tensorglass.compiler import STAGES, Compilation
-from tensorglass.explore.stages import stage_text
+from tensorglass.compiler import STAGES, Compilation, options_for
+from tensorglass.explore.stages import shown_stage, stage_hlo, stage_text
 from tensorglass.explore.trees import tree_text
 from tensorglass.formats.files import Choice
 from tensorglass.passes.rewrite import with_foreign_types
@@ -29,16 +29,16 @@ def show(
     """
     if format in ("llvm", "asm") and stage not in (None, "kernels"):
         raise click.UsageError(f"--format {format} is made from the stage kernels, not from {stage}")
-    compilation = Compilation(with_foreign_types(read_module(file, module)), backend, threads=threads)
+    compilation = Compilation(with_foreign_types(read_module(file, module)), options_for(backend, threads=threads))
     match format:
         case "text":
             text = stage_text(compilation, stage or "input", constants=constants)
         case "hlo":
-            text = getattr(compilation, stage or "input").hlo()
+            text = stage_hlo(compilation, stage or "input")
         case "tree":
-            text = tree_text(getattr(compilation, stage or "input"))
+            text = tree_text(shown_stage(compilation, stage or "input"))
         case "llvm":
             text = compilation.assembly.text
         case _:
-            text = assembly_text(compilation.assembly.text, compilation.target).expandtabs()
+            text = assembly_text(compilation.assembly.text, compilation.options.target).expandtabs()
     print_text(text)

@@ -16,9 +16,10 @@ from tensorglass.cli.console import (
     write_json,
     write_table,
 )
-from tensorglass.compiler import Compilation
+from tensorglass.compiler import Compilation, options_for
+from tensorglass.explore.lineage.lineage import version_at
 from tensorglass.explore.stats import statistics
-from tensorglass.explore.stats.statistics import Stats, Survey
+from tensorglass.explore.stats.statistics import Stats, survey_of
 from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable, without_folder
 from tensorglass.ir.units import in_bytes, in_flops
@@ -53,9 +54,9 @@ def stats(
     as_json: bool,
 ) -> None:
     """Count ops, FLOPs and bytes, and show what is live at the peak of memory."""
-    compilation = Compilation(read_module(file, module), backend, threads=threads)
+    compilation = Compilation(read_module(file, module), options_for(backend, threads=threads))
     if compiled:
-        figures = Survey(compilation.fused, sizes, compilation.assembly, compilation.threads).stats(top)
+        figures = survey_of(version_at(compilation, sizes), sizes).stats(top)
     else:
         figures = statistics.stats(compilation.input, sizes=sizes, top=top)
     if as_json:

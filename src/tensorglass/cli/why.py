@@ -16,7 +16,8 @@ from tensorglass.cli.console import (
     threads_option,
     write_json,
 )
-from tensorglass.explore.lineage import Lineage
+from tensorglass.compiler import options_for
+from tensorglass.explore.lineage.lineage import Lineage
 from tensorglass.explore.measures import Ruler, verify_sizes
 from tensorglass.explore.why import reasons
 from tensorglass.explore.why.pass_dumps import History, trace
@@ -64,7 +65,8 @@ def why(
     if os.path.isdir(file):
         answer = _from_a_folder(file, wanted, module, ruler)
     else:
-        answer = _from_a_program(Lineage(read_module(file, module), threads, backend), wanted, ruler)
+        lineage = Lineage(read_module(file, module), options_for(backend, threads=threads), sizes)
+        answer = _from_a_program(lineage, wanted, ruler)
     if as_json:
         pairs = zip(answer.stories, answer.histories, strict=True)
         nodes = [asdict(story) | {"xla": history and asdict(history)} for story, history in pairs]
@@ -77,7 +79,7 @@ def why(
 
 def _from_a_program(lineage: Lineage, wanted: Sequence[str], ruler: Ruler) -> _Answer:
     if ruler.given:
-        compiled = [] if lineage.obstacle else [lineage.compilation.fused]
+        compiled = [] if lineage.obstacle else lineage.modules_at("fused")
         verify_sizes(ruler.given, [typed_if_possible(lineage.module), *compiled])
     stories = [reasons.story(lineage, name) for name in wanted]
     verdict = reasons.verdict(lineage, wanted[0], wanted[1], ruler) if len(wanted) > 1 else None
@@ -90,10 +92,10 @@ def _from_a_folder(folder: str, wanted: Sequence[str], module: Choice, ruler: Ru
     files = [found.last_common_file or history.last_file for history in found.histories]
     lineages = {file: Lineage(read_module(file, None)) for file in dict.fromkeys(files)}
     verify_sizes(ruler.given, [lineage.module for lineage in lineages.values()])
-    stories = [reasons.story(lineages[x], name, with_ours=False) for x, name in zip(files, wanted, strict=True)]
+    stories = [reasons.story(lineages[x], name, compiles=False) for x, name in zip(files, wanted, strict=True)]
     if len(wanted) == 1 or not found.last_common_file:
         return _Answer(stories, found.histories, None)
-    verdict = reasons.verdict(lineages[files[0]], wanted[0], wanted[1], ruler, with_ours=False)
+    verdict = reasons.verdict(lineages[files[0]], wanted[0], wanted[1], ruler, compiles=False)
     return _Answer(stories, found.histories, verdict)
 
 
@@ -136,7 +138,7 @@ def _history(history: History) -> Iterator[str]:
         yield f"    last in {PurePath(history.last_file).name}"
 
 
-def _ours(ours: reasons.Ours | None) -> Iterator[str]:
+def _ours(ours: reasons.Outcome | None) -> Iterator[str]:
     if not ours:
         return
     yield "  in tensorglass's own compiler:"

@@ -13,7 +13,9 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.schedule.schedules import KernelSchedule, Step
-from tensorglass.matching import rewriting
+from tensorglass.matching.rules import Rule
+from tensorglass.primitives import OPS
+from tensorglass.primitives.op import Category
 
 
 class Backend(ABC):
@@ -24,15 +26,21 @@ class Backend(ABC):
     spreads: ClassVar[type[Step]]
     """The step by which its schedules share work out."""
 
-    def __init__(self, threads: int, target: Target | None = None) -> None:
-        self.threads, self.target = threads, target or self.usual_target()
+    def __init__(self, threads: int, target: Target) -> None:
+        self.threads, self.target = threads, target
+
+    @staticmethod
+    @abstractmethod
+    def usual_target() -> Target:
+        """The machine that it compiles for, unless it is told another."""
+
+    def keeps_whole(self, composite: Node) -> bool:
+        """Whether to use the loops in a composite's own record, rather than its decomposition."""
+        return OPS[composite.op].category is not Category.COMPOSITE
 
     @abstractmethod
-    def usual_target(self) -> Target: ...
-
-    @abstractmethod
-    def adapt(self, module: Module) -> tuple[Module, list[rewriting.Step]]:
-        """Its own rules, which come after all others. It also refuses here what it cannot run."""
+    def rules_for(self, module: Module) -> Sequence[Rule]:
+        """Its own rules, which are tried once after all others. It also refuses here what it cannot run."""
 
     def keeps_alone(self, node: Node) -> Refusal | None:
         """Why nothing may join the kernel of a node."""

@@ -10,6 +10,8 @@ import numpy as np
 from tensorglass.codegen.executables import Allocation
 from tensorglass.formats.files import decompressed, explaining
 from tensorglass.formats.writing import Format, writing
+from tensorglass.infer.arguments import call_error
+from tensorglass.infer.shapes import inputs_in
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType, Kind
 from tensorglass.ir.errors import Error, counted
@@ -19,8 +21,7 @@ from tensorglass.ir.sizes import value_of
 from tensorglass.ir.types import is_plain
 from tensorglass.ir.values import arrays_in
 from tensorglass.runtime.memory_check import check_memory
-from tensorglass.runtime.shapes import inputs_in
-from tensorglass.runtime.signature import Call, Signature, assemble, call_error, defaults_of
+from tensorglass.runtime.signature import Call, Signature, assemble, defaults_of
 
 DEFAULT_SIZE = 16
 

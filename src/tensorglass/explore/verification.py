@@ -1,17 +1,22 @@
 """Comparing results with those of the interpreter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from tensorglass.compiler import Compilation
+from tensorglass.importers.dialects import is_foreign
+from tensorglass.infer.check import check
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array, DType
 from tensorglass.ir.errors import counted
 from tensorglass.ir.modules import Module
 from tensorglass.ir.types import tensors_in
 from tensorglass.ir.values import Data, arrays_in, everything_in
+from tensorglass.runtime.programs import compile
 
 _BOUND = 1e-3
 _NARROW_BOUNDS = {dtypes.f16: 1e-2, dtypes.bf16: 5e-2}
@@ -124,3 +129,13 @@ def _mismatch(differs: Array, what: str) -> Comparison | None:
     return Comparison(
         np.inf, f"its {what} differ at {np.count_nonzero(differs)} of {differs.size} places, first at {first}"
     )
+
+
+def bound_of(compilation: Compilation) -> float:
+    """The bound for the program that is being compiled, by the dtypes that it has before any optimisation."""
+    return bound_for(check(compilation.input) if is_foreign(compilation.input) else compilation.stage("legal"))
+
+
+def interpret(module: Module, arguments: Sequence[Any]) -> Any:
+    """The results of a module as it was written, which all else is compared with."""
+    return compile(module, "interpreter")(*arguments)

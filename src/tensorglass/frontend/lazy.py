@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from tensorglass.compiler import compile
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.locations import Location
@@ -13,7 +12,7 @@ from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.scopes import Body
 from tensorglass.ir.types import TensorType
 from tensorglass.passes.cse import structure_of
-from tensorglass.runtime.programs import Program
+from tensorglass.runtime.programs import Program, compile
 from tensorglass.tracing.templates import adopt_enclosed
 
 DATA, TRACED = "data", "traced"

@@ -40,7 +40,7 @@ class ScheduledKernel:
 
 
 def scheduled_kernels(compilation: Compilation) -> list[ScheduledKernel]:
-    fused, lowered = compilation.fused, compilation.kernels
+    fused, lowered = compilation.stage("fused"), compilation.stage("kernels")
     pairs = ((a, b) for a, b in zip(fused.entry.nodes, lowered.entry.nodes, strict=True) if a.op == "fusion")
     return [_describe(fusion, lowered.kernels[launch.attributes["kernel"].name], fused) for fusion, launch in pairs]
 

@@ -48,6 +48,8 @@ class Context(Tracer):
 
     assume: Assumptions
 
+    keeps_composites = True
+
     def __init__(self, module: Module, assume: Assumptions, earlier: Context | None = None) -> None:
         self.module = module
         self.assume = assume

@@ -1,12 +1,12 @@
 """Fitting what a rule built into the place of the node that it replaces."""
 
 import re
-from collections.abc import Container
-from dataclasses import replace
+from collections.abc import Container, Sequence
 
 from tensorglass.ir.attributes import Verbatim, frozen, references_in
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node, post_order
+from tensorglass.ir.origins import as_part, as_value
 from tensorglass.ir.types import compatible, with_usual_layouts_left_out
 from tensorglass.primitives.opaque import EFFECTS
 
@@ -58,21 +58,25 @@ def _meaning(node: Node) -> object:
     return frozen({name: value for name, value in node.attributes.items() if name not in OF_THE_RESULT})
 
 
-def fitted(replacement: Node, node: Node, existing: Container[Node], names: Names) -> Node:
-    """The new nodes get the location of the old one. The last also gets its name, its layout and its sharding."""
-    keeps_layout = replacement not in existing and replacement.op != "bitcast" and not replacement.type.parts
-    if not keeps_layout and with_usual_layouts_left_out(replacement.type) != with_usual_layouts_left_out(node.type):
+def fitted(replacement: Node, node: Node, existing: Container[Node], names: Names, rule: str) -> Node:
+    """What a rule built, in the place of `node`.
+
+    The new nodes get its location, and origins that lead back to it. The last also gets its name, layout and sharding.
+    """
+    takes_layout = replacement not in existing and replacement.op != "bitcast" and not replacement.type.parts
+    if not takes_layout and with_usual_layouts_left_out(replacement.type) != with_usual_layouts_left_out(node.type):
         replacement = Node("copy", (replacement,), {}, node.type)
     new: dict[Node, Node] = {}
     for made in post_order([replacement], existing):
-        is_last = made is replacement
-        inherited = {x: node.attributes[x] for x in OF_THE_RESULT[: None if is_last else 1] if x in node.attributes}
-        new[made] = replace(
-            made,
-            operands=tuple(new.get(operand, operand) for operand in made.operands),
-            attributes={**made.attributes, **inherited} if inherited else made.attributes,
-            type=node.type if is_last else made.type,
-            name=node.name if is_last or not node.name else names.fresh(node.name),
-            location=node.location or made.location,
-        )
+        inherited: Sequence[str]
+        if made is replacement:
+            inherited, type, name = OF_THE_RESULT, node.type, node.name
+            origin = as_value(node.origin, rule)
+        else:
+            inherited, type, name = OF_THE_RESULT[:1], made.type, node.name and names.fresh(node.name)
+            origin = as_part(node.origin, rule)
+        described = {key: node.attributes[key] for key in inherited if key in node.attributes}
+        attributes = {**made.attributes, **described} if described else made.attributes
+        operands = tuple(new.get(operand, operand) for operand in made.operands)
+        new[made] = Node(made.op, operands, attributes, type, name, node.location or made.location, origin)
     return new.get(replacement, replacement)

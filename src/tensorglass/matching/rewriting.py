@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from tensorglass.ir.caching import cached_property
@@ -20,49 +20,55 @@ _KEEPER = Node("keeper")
 
 
 @dataclass(frozen=True)
-class Step:
+class Firing:
+    """One application of a rule."""
+
     rule: Rule
     before: Node
     after: Node
     built: Sequence[Node] = ()
+    """The new nodes, `after` last. There are none if the rule gave a node that was already there."""
+    dropped: list[Node] = field(default_factory=list)
+    """The nodes that only `before` had kept alive."""
 
 
-def rewrite(module: Module, rules: Sequence[Rule], once: bool = False, most: float = inf) -> tuple[Module, list[Step]]:
-    """Rewrite every function. At each node, the first rule that fires wins.
+def rewrite(
+    module: Module, rules: Sequence[Rule], once: bool = False, most: float = inf
+) -> tuple[Module, list[Firing]]:
+    """Rewrite every function to a fixed point. At each node, the first rule that fires wins.
 
-    With `once`, each node is tried once, and what the rules build is left alone. After `most` steps no rule fires.
+    With `once`, each node is tried once, and what the rules build is left alone. No rule fires after `most` have.
     """
-    steps: list[Step] = []
+    firings: list[Firing] = []
     if not rules:
-        return module, steps
+        return module, firings
     index, effects = _RuleIndex(rules), Effects(module)
+    remaining = most
 
     def rewrite_function(function: Function) -> Function:
-        if not any(index[node.op] for node in function.nodes) or any(is_generic(x.type) for x in function.parameters):
+        nonlocal remaining
+        is_candidate = any(index[node.op] for node in function.nodes)
+        if not is_candidate or any(is_generic(node.type) for node in function.parameters):
             return function
         # A rewrite can take a user from an earlier node and so unblock a rule there: hence more sweeps.
         for number in range(_MOST_SWEEPS):
-            sweep = _Sweep(
-                function,
-                module,
-                index,
-                effects,
-                once,
-                most - sum(x.after is not x.before for x in steps) if most < inf else inf,
-            )
+            sweep = _Sweep(function, module, index, effects, once, remaining)
             function = sweep.run()
-            steps.extend(sweep.steps + sweep.idle_steps * (number == 0))
-            if once or not sweep.steps:
+            remaining -= len(sweep.firings)
+            firings.extend(sweep.firings)
+            if number == 0:
+                firings.extend(sweep.idle_firings)
+            if once or not sweep.firings:
                 return function
-        raise _endless(sweep.steps)
+        raise _endless(sweep.firings)
 
     rewritten = module.map_functions(rewrite_function)
-    return adopt_enclosed(rewritten) if steps else module, steps
+    return (adopt_enclosed(rewritten) if firings else module), firings
 
 
-def _endless(steps: Sequence[Step]) -> Error:
-    names = ", ".join(sorted({step.rule.name for step in steps}))
-    return Error(f"rewriting does not end, because these rules keep firing: {names}", steps[-1].before.location)
+def _endless(firings: Sequence[Firing]) -> Error:
+    names = ", ".join(sorted({firing.rule.name for firing in firings}))
+    return Error(f"rewriting does not end, because these rules keep firing: {names}", firings[-1].before.location)
 
 
 class _RuleIndex(dict[str, list[Rule]]):
@@ -84,8 +90,8 @@ class _Sweep:
     ) -> None:
         self._most = most
         self.function, self.module, self.rules, self.once = function, module, rules, once
-        self.steps: list[Step] = []
-        self.idle_steps: list[Step] = []
+        self.firings: list[Firing] = []
+        self.idle_firings: list[Firing] = []
         """Those that built again what was there, and so changed nothing."""
         self._settled: dict[Node, Node] = {}
         """What each node has become. Those that no rule changes are their own entry."""
@@ -107,7 +113,7 @@ class _Sweep:
     def run(self) -> Function:
         for node in self.function.nodes:
             self._settle(node)
-        if not self.steps:
+        if not self.firings:
             return self.function
         function, result = self.function, self._settled[self.function.result]
         needed = set(post_order([result, *function.parameters, *(self._settled[node] for node in self._kept)]))
@@ -116,7 +122,7 @@ class _Sweep:
 
     def _settle(self, first: Node) -> None:
         """A rule may fairly carry a node along the whole graph, a step at a time, but not much further."""
-        start, most = len(self.steps), 200 + 4 * len(self.function.nodes)
+        start, most = len(self.firings), 200 + 4 * len(self.function.nodes)
         pending: list[tuple[Node, Node | None]] = [(first, None)]
         while pending:
             original, replacement = pending.pop()
@@ -128,12 +134,13 @@ class _Sweep:
             if not (is_open and (replacement := self._fire(node))):
                 self._settled[original] = self._settled[node] = node
                 continue
-            if len(self.steps) > start + most:
-                raise _endless(self.steps[-most // 2 :])
-            built = self.steps[-1].built
+            if len(self.firings) > start + most:
+                raise _endless(self.firings[-most // 2 :])
+            firing = self.firings[-1]
+            built = firing.built
             for new in built:
                 self._enlist(new)
-            self._hand_over(node, self._settled.get(replacement, replacement))
+            firing.dropped.extend(self._hand_over(node, self._settled.get(replacement, replacement)))
             pending += [(original, replacement), *((new, None) for new in reversed(built))]
 
     def _on_settled_operands(self, original: Node) -> Node:
@@ -144,19 +151,19 @@ class _Sweep:
         return node
 
     def _fire(self, node: Node) -> Node | None:
-        for rule in self.rules[node.op] if len(self.steps) < self._most else ():
+        for rule in self.rules[node.op] if len(self.firings) < self._most else ():
             outcome = rule.apply(node, self.module, self._users_of)
             if not isinstance(outcome, Node) or outcome is node:
                 continue
             if not compatible(outcome.type, node.type):
                 raise Error(f"the rule {rule.name} turns {node.type} into {outcome.type}", node.location)
             if outcome not in self._settled and is_same(outcome, node):
-                self.idle_steps.append(Step(rule, node, node))
+                self.idle_firings.append(Firing(rule, node, node))
                 continue
-            after = fitted(outcome, node, self._settled, self._names)
+            after = fitted(outcome, node, self._settled, self._names, rule.name)
             if after.op == node.op == "copy" and after.operands == node.operands == (outcome,):
                 continue  # it is the copy that keeps the layout
-            self.steps.append(Step(rule, node, after, list(post_order([after], self._settled))))
+            self.firings.append(Firing(rule, node, after, list(post_order([after], self._settled))))
             return after
         return None
 
@@ -169,12 +176,12 @@ class _Sweep:
         for operand in node.operands:
             self._users[self._settled.get(operand, operand)][node] += 1
 
-    def _hand_over(self, old: Node, new: Node) -> None:
-        """Move the users of `old` to `new`, and release whatever only `old` kept alive."""
+    def _hand_over(self, old: Node, new: Node) -> list[Node]:
+        """Move the users of `old` to `new`, and return the nodes that only `old` kept alive."""
         self._users[new].update(self._users.pop(old, ()))
         dead = [old]
-        while dead:
-            node = dead.pop()
-            for operand in {self._settled.get(operand, operand) for operand in node.operands}:
+        for node in dead:
+            for operand in dict.fromkeys(self._settled.get(operand, operand) for operand in node.operands):
                 if self._users[operand].pop(node, None) and not self._users[operand]:
                     dead.append(operand)
+        return dead[1:]

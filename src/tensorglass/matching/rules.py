@@ -2,7 +2,7 @@
 
 import inspect
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -47,7 +47,7 @@ class Rule:
         """The replacement for the first way of matching that `build` accepts, or why there is none."""
         outcome: Node | Refusal = _NO_MATCH
         for captures in self.pattern.solve(node, {}, users):
-            if outcome := self.build({"node": node, "module": module, **captures}):
+            if outcome := self.build({"node": node, "module": module, "users": users, **captures}):
                 break
         return outcome
 
@@ -56,23 +56,32 @@ def _unpickled(fields: bytes) -> Rule:
     return Rule(*pickle.loads(fields))
 
 
-def parameters_of(build: Build, pattern: Pattern) -> list[str]:
-    """They are captures, the matched `node`, or the `module`. One with a default need not be in every match."""
+def parameters_of(build: Build, pattern: Pattern, given: Iterable[str] = ("node", "module")) -> list[str]:
+    """The names that a rule's function takes: captures, or what is `given`. One with a default need not be captured."""
     sometimes = {part.name for part in patterns_in(pattern) if isinstance(part, Capture)}
     parameters = inspect.signature(build).parameters
     for name, parameter in parameters.items():
         is_optional = parameter.default is not parameter.empty
-        if name not in pattern.names | {"node", "module"} and not is_optional:
+        if name not in pattern.names | {*given} and not is_optional:
             how = "does not always capture; give it a default" if name in sometimes else "does not capture"
             raise Error(f"the rule takes '{name}', which {pattern} {how}")
     return list(parameters)
 
 
 def rule(pattern: Pattern | str, label: Label) -> Callable[[Build], Rule]:
-    """For our own rules, which work on plain nodes."""
+    """Define one of our own rules. It works on plain nodes, and may also take `users`, which gives those of a node."""
 
     def define(build: Build) -> Rule:
-        wants = parameters_of(build, as_pattern(pattern))
+        wants = parameters_of(build, as_pattern(pattern), given=("node", "module", "users"))
         return Rule(build.__name__, as_pattern(pattern), label, lambda known: build(*[known[x] for x in wants]))
 
     return define
+
+
+def permitted(rules: Rule | Iterable[Rule], fast_math: bool) -> Sequence[Rule]:
+    """The rules that may run: an unsafe one only with `fast_math`."""
+    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    for rule in listed:
+        if not isinstance(rule, Rule):
+            raise Error(f"expected a rule, not {type(rule).__name__}; the decorator rule makes one")
+    return [rule for rule in listed if isinstance(rule, Rule) and (fast_math or rule.label is not Label.UNSAFE)]

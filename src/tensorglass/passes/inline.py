@@ -6,37 +6,43 @@ from typing import Any
 
 from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.ir.attributes import Reference, references_in
+from tensorglass.ir.merges import Merging
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter
+from tensorglass.ir.origins import as_part, as_value
 from tensorglass.ir.types import TupleType, without_layouts
-from tensorglass.passes.merges import Merged, ignore
+from tensorglass.passes.options import Options
+from tensorglass.passes.trace import Trace
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
 from tensorglass.primitives.structure import CALLEE
 from tensorglass.tracing import graph
 
+_PASS = "inline"
 _Copying = Generator[tuple[Function, Sequence[Node]], Node, Node]
-"""It yields each call, and is sent the result."""
+"""A coroutine that copies one function. It yields each call that it meets, and is sent the result."""
 
 
-def inline(module: Module, merged: Merged = ignore) -> Module:
-    """Only recursive calls remain. A node's location becomes the line of the user's program, if the dump names it."""
-    inliner = _Inliner(module, merged)
+def inline(module: Module, options: Options, trace: Trace) -> Module:
+    """Inline every call that is not recursive.
+
+    A node's location becomes the line of the user's program, if the dump names it.
+    """
+    inliner = _Inliner(module, trace)
     functions = list(module.callees_first([module.entry_name]))
-    uses = (node for function in functions for node in function.nodes if node.op not in CALLEE)
-    kept = {module.entry_name, *inliner.recursive, *(name for node in uses for name in references_in(node.attributes))}
-    inliner.flattened = {x.name: inliner.function(x) for x in functions if x.name in kept}
+    other_uses = (node for function in functions for node in function.nodes if node.op not in CALLEE)
+    kept = {module.entry_name, *inliner.recursive}
+    kept.update(name for node in other_uses for name in references_in(node.attributes))
+    inliner.flattened = {function.name: inliner.function(function) for function in functions if function.name in kept}
     return replace(module, functions=inliner.flattened | inliner.branches(), attributes={}).pruned()
 
 
 class _Inliner:
-    def __init__(self, module: Module, merged: Merged) -> None:
-        self.module, self.merged = module, merged
-        self.origins, self.recursive, self.fresh = (
-            SourceMap(module),
-            module.recursive_names(),
-            module.fresh_names().fresh,
-        )
+    def __init__(self, module: Module, trace: Trace) -> None:
+        self.module, self.trace = module, trace
+        self.source_map = SourceMap(module)
+        self.recursive = module.recursive_names()
+        self.fresh = module.fresh_names().fresh
         self.flattened: dict[str, Function] = {}
         self._branch_names: dict[str, str] = {}
 
@@ -49,27 +55,35 @@ class _Inliner:
 
     def _copy(self, function: Function, arguments: Sequence[Node]) -> Node:
         """Calls may be nested to any depth, so they are followed on a stack of our own."""
-        stack: list[_Copying] = [self._copying(function, arguments)]
+        stack: list[_Copying] = [self._copying(function, arguments, is_callee=False)]
         result: Any = None
         while stack:
             try:
-                stack.append(self._copying(*stack[-1].send(result)))
+                stack.append(self._copying(*stack[-1].send(result), is_callee=True))
                 result = None
             except StopIteration as end:
-                result = stack.pop() and end.value
+                stack.pop()
+                result = end.value
         assert isinstance(result, Node)
         return result
 
-    def _copying(self, function: Function, arguments: Sequence[Node]) -> _Copying:
+    def _copying(self, function: Function, arguments: Sequence[Node], is_callee: bool) -> _Copying:
         new = dict(zip(function.parameters, arguments, strict=True))
         for node in function.nodes:
             operands = [new[operand] for operand in node.operands]
-            if node.op in CALLEE and (callee := node.attributes[CALLEE[node.op]].name) not in self.recursive:
+            callee = node.attributes[CALLEE[node.op]].name if node.op in CALLEE else None
+            if callee and callee not in self.recursive:
                 new[node] = yield self.module.functions[callee], operands
-            elif node not in new:
-                new[node] = self._node(node, operands)
-            is_inlined = node.op in (*CALLEE, "parameter")
-            self.merged(node, new[node], "its function was inlined" if is_inlined else "it only passes that on")
+                self.trace.merge(node, new[node], Merging.FORWARDED, "its function was inlined")
+            elif node.op == "parameter":
+                self.trace.merge(node, new[node], Merging.FORWARDED, "its function was inlined")
+            elif passed_on := _passed_on(node, operands):
+                new[node] = passed_on
+                self.trace.merge(node, passed_on, Merging.FORWARDED, "it only passes that on")
+            else:
+                # A function may be inlined many times, and each copy of a node needs an origin of its own.
+                own = replace(node, origin=as_value(node.origin, _PASS)) if is_callee else node
+                new[node] = self._node(own, operands)
         return new[function.result]
 
     def _node(self, node: Node, operands: Sequence[Node]) -> Node:
@@ -77,21 +91,17 @@ class _Inliner:
             node = replace(node, op="call", attributes={"to_apply": node.attributes[CALLEE[node.op]]})
         if node.op == "if":
             node, operands = self._as_conditional(node, operands)
-        if node.op in ("copy", "opt-barrier"):
-            return operands[0]
-        if node.op == "get-tuple-element" and operands[0].op == "tuple":
-            return operands[0].operands[int(node.attributes["index"])]
         plain = self._plain(node, operands)
         self.order.append(plain)
-        if isinstance(node.type, TupleType) and OPS[node.op].category is not Category.STRUCTURE:
-            # Each result gets a node of its own, so that later passes can treat it like any tensor.
-            parts = [
-                Node(part.op, part.operands, part.attributes, part.type, node.name, plain.location)
-                for part in graph.unpack(plain)
-            ]
-            self.order += parts
-            return graph.apply("tuple", *parts)
-        return plain
+        if not isinstance(node.type, TupleType) or OPS[node.op].category is Category.STRUCTURE:
+            return plain
+        # Each result gets a node of its own, so that later passes can treat it like any tensor.
+        parts = [
+            replace(part, name=f"{node.name}.{number}", location=plain.location, origin=as_part(node.origin, _PASS))
+            for number, part in enumerate(graph.unpack(plain))
+        ]
+        self.order += parts
+        return replace(graph.apply("tuple", *parts), origin=as_part(node.origin, _PASS))
 
     def _as_conditional(self, node: Node, operands: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
         """HLO's branches take one operand, so the captured values go into a tuple."""
@@ -110,7 +120,7 @@ class _Inliner:
     def _on_tuple(self, name: str, function: Function) -> Function:
         captured = parameter(0, TupleType(function.type.parameters), "captured")
         parts = iter(graph.unpack(captured))
-        new = {node: replace(next(parts), name=node.name) for node in function.parameters}
+        new = {node: replace(next(parts), name=node.name, origin=node.origin) for node in function.parameters}
         for node in function.nodes:
             new.setdefault(node, node.with_operands(new[operand] for operand in node.operands))
         return replace(function, name=name, is_local=False).with_body([captured], new[function.result], new.values())
@@ -118,5 +128,14 @@ class _Inliner:
     def _plain(self, node: Node, operands: Sequence[Node]) -> Node:
         known = OPS[node.op].attributes
         attributes = {name: value for name, value in node.attributes.items() if name in known}
-        location = self.origins.of(node) or node.location
-        return Node(node.op, tuple(operands), attributes, without_layouts(node.type), node.name, location)
+        location = self.source_map.of(node) or node.location
+        return Node(node.op, tuple(operands), attributes, without_layouts(node.type), node.name, location, node.origin)
+
+
+def _passed_on(node: Node, operands: Sequence[Node]) -> Node | None:
+    """The value that a node merely passes on, if that is all that it does."""
+    if node.op in ("copy", "opt-barrier"):
+        return operands[0]
+    if node.op == "get-tuple-element" and operands[0].op == "tuple":
+        return operands[0].operands[int(node.attributes["index"])]
+    return None

@@ -1,4 +1,4 @@
-"""Reducing a module to what the back ends run, without compound ops, known custom calls, async ops or tokens."""
+"""Legalisation: replacing what only XLA runs, such as tokens, asynchronous ops and the custom calls that we know."""
 
 from dataclasses import replace
 
@@ -8,41 +8,49 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.types import TensorType, TupleType, Type, compatible, map_leaves, tensors_in
+from tensorglass.passes.composites import decompose_where
+from tensorglass.passes.options import Options
+from tensorglass.passes.trace import Trace
 from tensorglass.primitives import OPS
-from tensorglass.primitives.context import OpContext
 from tensorglass.tracing import graph
-from tensorglass.tracing.templates import adopt_enclosed
 
 _ANNOTATIONS = {"Sharding", "LayoutConstraint", "annotate_device_placement", "MoveToHost", "MoveToDevice"}
 """Custom calls that say where a value lives, and leave it as it is."""
 _SYNCHRONOUS = {"copy": "copy", "async": "call", "call": "call", "fusion": "fusion"}
-"""For each op that has a start and a done, what it comes to."""
+"""For each op that has a start and a done, the op that does both."""
 
 
-def expand(module: Module) -> Module:
-    return adopt_enclosed(module.map_functions(lambda function: _expand_function(function, module))).pruned()
+def legalize(module: Module, options: Options, trace: Trace) -> Module:
+    """Leave only ops that have a record. Composites stay, unless they need layouts or a user's rule may look inside."""
+    if trace.is_own_output(module):
+        return module
+
+    def goes_now(node: Node) -> bool:
+        return OPS[node.op].decomposes_early or "written" in node.attributes or bool(options.rules)
+
+    module = module.map_functions(lambda function: _legalize_function(function, module))
+    return decompose_where(goes_now, module, trace).pruned()
 
 
 def target_of(node: Node) -> str:
     """What a custom call calls."""
     target = node.attributes.get("custom_call_target", "")
-    return (target.text if isinstance(target, Verbatim) else str(target)).strip('"')
+    text = target.text if isinstance(target, Verbatim) else str(target)
+    return text.strip('"')
 
 
-def _expand_function(function: Function, module: Module) -> Function:
-    known: set[Node] = set()
-
-    def expanded(node: Node) -> Node:
+def _legalize_function(function: Function, module: Module) -> Function:
+    def legal(node: Node) -> Node:
         node = _without_tokens(node)
+        if node.op in OPS:
+            return node
         try:
-            new = _replacement(node, module)
+            replacement = _replacement(node, module)
         except Error as error:
             raise error.at(node.location) from None
-        new = new if new is node else _in_place_of(node, new, known)
-        known.update(post_order([new], known))
-        return new
+        return _in_place_of(node, replacement) if replacement else node
 
-    mapped = function.mapped(expanded)
+    mapped = function.mapped(legal)
     if mapped is function:
         return function
     # Other unused nodes stay, so that one with effects is refused rather than dropped.
@@ -50,50 +58,45 @@ def _expand_function(function: Function, module: Module) -> Function:
     return replace(mapped, nodes=tuple(post_order([*kept, mapped.result])))
 
 
-def _in_place_of(node: Node, new: Node, known: set[Node]) -> Node:
-    """With its name, its location, and its layout, on which a later bitcast may depend."""
-    if not compatible(new.type, node.type):
-        raise Error(f"{node.op} gives {new.type}, not {node.type}", node.location)
-    named: dict[Node, Node] = {}
-    for made in post_order([new], known):
-        operands = tuple(named.get(operand, operand) for operand in made.operands)
-        named[made] = replace(made, operands=operands, name=node.name, location=node.location)
-    return replace(named.get(new) or Node("copy", (new,), name=node.name, location=node.location), type=node.type)
+def _in_place_of(node: Node, replacement: Node) -> Node:
+    """The replacement with the identity of the node, and its layout, on which a later bitcast may depend."""
+    if not compatible(replacement.type, node.type):
+        raise Error(f"{node.op} gives {replacement.type}, not {node.type}", node.location)
+    return replace(node, op=replacement.op, operands=replacement.operands, attributes=replacement.attributes)
 
 
-def _replacement(node: Node, module: Module) -> Node:
-    if node.op in OPS:
-        expansion = OPS[node.op].decompose
-        return expansion(OpContext(node, module), *node.operands) if expansion else node
+def _replacement(node: Node, module: Module) -> Node | None:
     if len(node.operands) != 1:
-        return node
+        return None
     if node.op == "custom-call" and target_of(node) in _ANNOTATIONS:
-        return node.operands[0]
+        return graph.apply("copy", *node.operands)
     if node.op == "custom-call" and target_of(node) == "TopK" and (results := list(tensors_in(node.type))):
-        return graph.apply("topk", *node.operands, k=results[0].shape[-1] if results[0].shape else -1)
-    return _synchronous(node, module) if _stem(node, "-done") in _SYNCHRONOUS else node
+        shape = results[0].shape
+        return graph.apply("topk", *node.operands, k=shape[-1] if shape else -1)
+    return _synchronous(node, module) if _stem(node, "-done") in _SYNCHRONOUS else None
 
 
 def _stem(node: Node, *endings: str) -> str | None:
     return next((node.op.removesuffix(ending) for ending in endings if node.op.endswith(ending)), None)
 
 
-def _synchronous(done: Node, module: Module) -> Node:
-    """The work of an asynchronous op is simply done where it is waited for."""
+def _synchronous(done: Node, module: Module) -> Node | None:
+    """The work of an asynchronous op, done where it is waited for."""
     start = done.operands[0]
     while _stem(start, "-update") and start.operands:
         start = start.operands[0]
-    if not (op := _SYNCHRONOUS.get(_stem(start, "-start") or "")):
-        return done
+    op = _SYNCHRONOUS.get(_stem(start, "-start") or "")
     if op == "copy":
-        return start.operands[0] if len(start.operands) == 1 else done
+        return graph.apply("copy", *start.operands) if len(start.operands) == 1 else None
     callee = start.attributes.get("calls") or start.attributes.get("to_apply")
-    return (
-        graph.apply("call", *start.operands, module=module, to_apply=callee) if isinstance(callee, Reference) else done
-    )
+    if op and isinstance(callee, Reference):
+        return graph.apply("call", *start.operands, module=module, to_apply=callee)
+    return None
 
 
 def _without_tokens(node: Node) -> Node:
+    """A token only orders effects, and nothing that we run has any, so an empty tuple does as well."""
+
     def plain(type: Type) -> Type:
         return TupleType(()) if isinstance(type, TensorType) and type.dtype is dtypes.token else type
 

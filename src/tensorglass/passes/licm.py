@@ -1,4 +1,7 @@
-"""Moving out of a loop the work that is the same in every round. Its results join the state."""
+"""Loop-invariant code motion: moving out of a loop the work that is the same in every round.
+
+Its results join the loop's state.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +12,8 @@ from tensorglass.ir.nodes import Function, Node, parameter, post_order
 from tensorglass.ir.sizes import estimate
 from tensorglass.ir.types import TensorType, TupleType
 from tensorglass.passes.fusion.roots import constant_bytes, is_worth_computing_ahead
+from tensorglass.passes.options import Options
+from tensorglass.passes.trace import Trace
 from tensorglass.tracing import graph
 
 
@@ -31,7 +36,8 @@ def loop_bodies(module: Module) -> Iterator[Function]:
     return (module.functions[loop.attributes["body"].name] for loop in loops)
 
 
-def licm(module: Module) -> Module:
+def licm(module: Module, options: Options, trace: Trace) -> Module:
+    """Hoist the invariant work of each `while` to just before it."""
     if not any(loop_bodies(module)):
         return module
     functions, fresh = dict(module.functions), module.fresh_names().fresh

@@ -9,7 +9,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.types import UNKNOWN
 from tensorglass.matching import rewriting
-from tensorglass.matching.rules import Label, Rule
+from tensorglass.matching.rules import Rule, permitted
 from tensorglass.passes.rules.simplify import GENERAL_RULES
 from tensorglass.tracing.surface import PREFIX
 
@@ -19,7 +19,7 @@ class Rewritten:
     module: Module
     counts: Mapping[str, int]
     """How often each rule fired, by name. A rule that was not allowed to run is left out."""
-    _steps: Sequence[rewriting.Step] = field(default=(), repr=False)
+    _steps: Sequence[rewriting.Firing] = field(default=(), repr=False)
 
 
 def rewrite(
@@ -62,11 +62,3 @@ def typed_if_possible(module: Module) -> Module:
 def with_foreign_types(module: Module) -> Module:
     """A model seldom writes its types down, and finding them changes nothing else in it."""
     return typed_if_possible(module) if is_foreign(module) else module
-
-
-def permitted(rules: Rule | Iterable[Rule], fast_math: bool) -> Sequence[Rule]:
-    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
-    for rule in listed:
-        if not isinstance(rule, Rule):
-            raise Error(f"expected a rule, not {type(rule).__name__}; the decorator rule makes one")
-    return [rule for rule in listed if isinstance(rule, Rule) and (fast_math or rule.label is not Label.UNSAFE)]

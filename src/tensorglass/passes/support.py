@@ -14,10 +14,18 @@ from tensorglass.ir.nodes import Node, parameter
 from tensorglass.ir.sizes import Dynamic, leaves
 from tensorglass.ir.types import BufferType, tensors_in, types_in
 from tensorglass.passes.legalize import target_of
+from tensorglass.passes.options import Options
+from tensorglass.passes.trace import Trace
 from tensorglass.primitives import OPS
 from tensorglass.primitives.structure import CALLEE, is_elided
 
 RUNNABLE_DTYPES = tuple(dtype for dtype in dtypes.DTYPES.values() if dtype.kind in Kind.DATA)
+
+
+def refuse_unsupported(module: Module, options: Options, trace: Trace) -> Module:
+    if not trace.is_own_output(module):
+        refuse_unrunnable(module)
+    return module
 
 
 def refuse_unrunnable(module: Module) -> None:

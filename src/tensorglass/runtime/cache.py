@@ -40,7 +40,7 @@ def _compiler() -> str:
     return repr([sys.version_info[:2], np.__version__, llvmlite.__version__, contents])
 
 
-class Entry:
+class CacheEntry:
     """The place in the cache of one module with certain options. It holds none of the module's own constants."""
 
     def __init__(self, module: Module, options: object, carried: dict[bytes, bytes] | None = None) -> None:

@@ -1,7 +1,7 @@
 """The kinds of device that run executables. Compiling needs none of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,11 @@ from tensorglass.runtime.cuda import limits as gpu_limits
 from tensorglass.runtime.cuda.device import DeviceArray
 from tensorglass.runtime.cuda.routines import DeviceLoader
 from tensorglass.runtime.loader import Loader
-from tensorglass.runtime.programs import Program
 from tensorglass.runtime.roofline import Roofline
 from tensorglass.system import clock
+
+Caller = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+"""A call of a program, with its inputs by position and by name."""
 
 
 class Device(ABC):
@@ -30,8 +32,13 @@ class Device(ABC):
     @abstractmethod
     def load(self, executable: Executable) -> Loader: ...
 
-    def for_callers(self, program: Program) -> Program:
-        return program
+    def adopted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A caller's arrays in the form that this device's code takes."""
+        return values
+
+    def for_callers(self, call: Caller) -> Caller:
+        """A call that takes and gives the arrays that users have."""
+        return call
 
     @abstractmethod
     def limits(self) -> Roofline:
@@ -58,43 +65,36 @@ class Gpu(Device):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        device.current()
+        self._number = device.current()
+        self._loans = device.Loans()
 
     def load(self, executable: Executable) -> Loader:
         return DeviceLoader(executable)
 
-    def for_callers(self, program: Program) -> Program:
-        return DeviceProgram(program)
+    def adopted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        if (current := device.current()) != self._number:
+            raise Error(f"the program is on GPU {self._number}, but GPU {current} is current")
+        return tuple(map_arrays(values, device.adopted))
+
+    def for_callers(self, call: Caller) -> Caller:
+        """Results stay on the GPU if any input was there, and are otherwise NumPy's."""
+
+        def call_with_arrays(inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
+            given = (*inputs, *named.values())
+            values = self.adopted(given)
+            result = call(values[: len(inputs)], dict(zip(named, values[len(inputs) :], strict=True)))
+            if any(isinstance(value, DeviceArray) for value in given):  # the caller is our own bridge to PyTorch
+                return map_arrays(result, device.placed)
+            pairs = zip(everything_in(given), everything_in(values), strict=True)
+            if not any(isinstance(array, DeviceArray) for array in arrays_in(values)):
+                return map_arrays(result, np.asarray)
+            self._loans.keep([theirs for theirs, ours in pairs if isinstance(ours, DeviceArray)])
+            return map_arrays(result, lambda array: device.placed(array).for_cupy())
+
+        return call_with_arrays
 
     def limits(self) -> Roofline:
         return gpu_limits.measure_roofline(self.threads)
 
 
 DEVICES: Mapping[str, type[Device]] = {"cpu": Host, "cuda": Gpu}
-
-
-class DeviceProgram(Program):
-    """Its results stay on the GPU if any input was there, and are otherwise NumPy's."""
-
-    def __init__(self, inner: Program) -> None:
-        self.inner, self.entry, self._device = inner, inner.entry, device.current()
-        self._loans = device.Loans()
-
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
-        if (current := device.current()) != self._device:
-            raise Error(f"the program is on GPU {self._device}, but GPU {current} is current", self.entry.location)
-        given = (*inputs, *named_inputs.values())
-        values = map_arrays(given, device.adopted)
-        result = self.inner(*values[: len(inputs)], **dict(zip(named_inputs, values[len(inputs) :], strict=True)))
-        if any(isinstance(x, DeviceArray) for x in given):  # the caller is our own bridge to PyTorch
-            return map_arrays(result, device.placed)
-        if any(isinstance(x, DeviceArray) for x in arrays_in(values)):
-            self._loans.keep(
-                [
-                    x
-                    for x, ours in zip(everything_in(given), everything_in(values), strict=True)
-                    if isinstance(ours, DeviceArray)
-                ]
-            )
-            return map_arrays(result, lambda x: device.placed(x).for_cupy())
-        return map_arrays(result, np.asarray)

@@ -1,16 +1,16 @@
-"""A program whose tensor work is all native. Most are one routine, and the driver leads the others."""
+"""Running an executable. Most are one routine; the driver leads those with recursion, data types or library steps."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from tensorglass.codegen.assembly import Assembly
 from tensorglass.codegen.executables import Arena
+from tensorglass.compiler import Compilation
 from tensorglass.interpreter.driver import Driver
 from tensorglass.ir.attributes import map_parts
 from tensorglass.ir.dtypes import Array
@@ -25,106 +25,98 @@ from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import Category
 from tensorglass.runtime.loader import Loader, Routine
-from tensorglass.runtime.programs import TypedProgram
-from tensorglass.runtime.signature import Call, Signature, assemble
+from tensorglass.runtime.signature import Call, assemble
 
 
 @dataclass(frozen=True)
 class Timing:
+    """The time that one launch, copy or library step takes in one run, over all its `calls`."""
+
     action: Launch | Copy | Node
-    """A node is a library step."""
     calls: int
     seconds: float
     library: str | None = None
-    """The one that did the work, if it was not our own code."""
+    """The library that did the work, if it was not our own code."""
+
+
+class NativeCode:
+    """An executable that is loaded on its device."""
+
+    def __init__(self, loader: Loader, compilation: Compilation) -> None:
+        self.compilation = compilation
+        """What made it. If it came from the cache, the passes run only when a view asks for a stage."""
+        self.executable = loader.executable
+        self._loader = loader  # which owns the code and the packed weights
+        self._routines = {name: loader.load(abi) for name, abi in self.executable.routines.items()}
+        self._whole = self._routines.get(compilation.input.entry_name)
+        self._result = self.executable.result
+        parameters = compilation.stage("bound").entry.parameters
+        self._takes_tensors = all(isinstance(node.type, TensorType) for node in parameters)
+
+    def run(self, call: Call) -> Any:
+        if not self._whole:
+            return copied(self._drive(call, None)[0])  # the driver may hand on an input or a constant
+        inputs = call.arguments if self._takes_tensors else list(arrays_in(tuple(call.arguments)))
+        outputs = self._whole.run(inputs, call.sizes)
+        return outputs[0] if isinstance(self._result, TensorType) else assemble(self._result, iter(outputs))
+
+    def timings(self, call: Call, runs: int) -> list[Timing]:
+        """The median over some runs of the time in each launch and each library step."""
+        assembly = self.compilation.assembly
+        is_donating = bool(self.compilation.options.donate)  # then a run overwrites what the next must see
+        counters = np.zeros((runs, assembly.timed, 2), np.int64)
+        drivers = [self._drive(call.copy() if is_donating else call, each)[1] for each in counters]
+        timings = []
+        for action, (calls, nanoseconds) in zip(assembly.launches, np.median(counters, axis=0), strict=False):
+            library = assembly.library_for(action.kernel, call.sizes) if isinstance(action, Launch) else None
+            timings.append(Timing(action, int(calls), nanoseconds / 1e9, library))
+        for node, times in drivers[0].library_times.items():
+            seconds = median(sum(driver.library_times[node]) for driver in drivers)
+            timings.append(Timing(node, len(times), seconds, "NumPy"))
+        return timings
+
+    def arena_bytes(self, sizes: Sizes) -> int:
+        threads = self.compilation.options.threads
+        return sum(Arena(abi, sizes, threads).bytes for abi in self.executable.routines.values())
+
+    def _drive(self, call: Call, counters: Array | None) -> tuple[Any, "_NativeDriver"]:
+        module = self.compilation.assembly.module
+        driver = _NativeDriver(module, self._routines, call.sizes, counters)
+        return driver.call(module.entry, *call.arguments), driver
 
 
 class _NativeDriver(Driver):
-    """For one call. Apart from library steps it only passes values around, and never computes an element."""
+    """The driver of one call. Apart from library steps it only passes values around, and computes no element."""
 
-    def __init__(self, module: Module, routines: Mapping[str, Routine], known: Sizes, profile: Array | None) -> None:
+    def __init__(self, module: Module, routines: Mapping[str, Routine], sizes: Sizes, counters: Array | None) -> None:
         super().__init__()
-        self.module, self.routines, self.known, self.profile = module, routines, known, profile
+        self._module, self._routines, self._sizes, self._counters = module, routines, sizes, counters
         self.library_times: defaultdict[Node, list[float]] = defaultdict(list)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
-        ctx = OpContext(node, self.module)
+        ctx = OpContext(node, self._module)
         if ctx.op.category is Category.LIBRARY:
             return self._library_step(node, operands)
         assert ctx.op.category is Category.STRUCTURE, f"{node} was left out of native code"
         value = ctx.op.reference(ctx, *operands)
         return map_parts(value, plainly_laid_out) if node.op == "constant" else value
 
-    def _library_step(self, node: Node, operands: Sequence[Array]) -> Array:
-        start = time.perf_counter()
-        with np.errstate(all="ignore"):
-            result = plainly_laid_out(OPS[node.op].reference(OpContext(specialise_node(node, self.known)), *operands))
-        if self.profile is not None:
-            self.library_times[node].append(time.perf_counter() - start)
-        return result
-
     def shortcut(self, function: Function) -> Callable[[Sequence[Any]], Any] | None:
-        if function.name not in self.routines:
+        routine = self._routines.get(function.name)
+        if routine is None:
             return None
 
         def run(arguments: Sequence[Any]) -> Any:
-            inputs = list(arrays_in(tuple(arguments)))
-            return assemble(
-                function.result.type, iter(self.routines[function.name].run(inputs, self.known, self.profile))
-            )
+            outputs = routine.run(list(arrays_in(tuple(arguments))), self._sizes, self._counters)
+            return assemble(function.result.type, iter(outputs))
 
         return run
 
-
-class Details(Protocol):
-    """A program from the cache is compiled again when these are asked for."""
-
-    @property
-    def fused(self) -> Module: ...
-
-    @property
-    def assembly(self) -> Assembly[Any]: ...
-
-
-class NativeProgram(TypedProgram):
-    def __init__(self, loader: Loader, signature: Signature, threads: int, details: Details) -> None:
-        super().__init__(signature)
-        self._loader, self.threads, self.details = loader, threads, details
-        executable = self.executable = loader.executable
-        self._routines = {name: self._loader.load(routine) for name, routine in executable.routines.items()}
-        self._whole, self._result = self._routines.get(self.entry.name), executable.result
-        self._takes_tensors = all(isinstance(node.type, TensorType) for node in self.entry.parameters)
-
-    def run(self, call: Call) -> Any:
-        if not self._whole:
-            return copied(self._driven(call, None)[0])  # the driver may hand on an input or a constant
-        inputs = call.arguments if self._takes_tensors else list(arrays_in(tuple(call.arguments)))
-        outputs = self._whole.run(inputs, call.sizes)
-        return outputs[0] if isinstance(self._result, TensorType) else assemble(self._result, iter(outputs))
-
-    def _driven(self, call: Call, profile: Array | None) -> tuple[Any, _NativeDriver]:
-        driver = _NativeDriver(module := self.details.assembly.module, self._routines, call.sizes, profile)
-        return driver.call(module.entry, *call.arguments), driver
-
-    def profile(self, call: Call, runs: int) -> list[Timing]:
-        """The median over some runs of the time in each launch and each library step."""
-        assembly = self.details.assembly
-        records = np.zeros((runs, assembly.timed, 2), np.int64)
-        drivers = [self._driven(call, record)[1] for record in records]
-        each = zip(assembly.launches, np.median(records, axis=0), strict=False)
-        timings = [
-            Timing(
-                x,
-                int(calls),
-                nanoseconds / 1e9,
-                assembly.library_for(x.kernel, call.sizes) if isinstance(x, Launch) else None,
-            )
-            for x, (calls, nanoseconds) in each
-        ]
-        for node, times in drivers[0].library_times.items():
-            seconds = median(sum(driver.library_times[node]) for driver in drivers)
-            timings.append(Timing(node, len(times), seconds, "NumPy"))
-        return timings
-
-    def arena_bytes(self, known: Sizes) -> int:
-        return sum(Arena(routine, known, self.threads).bytes for routine in self.executable.routines.values())
+    def _library_step(self, node: Node, operands: Sequence[Array]) -> Array:
+        start = time.perf_counter()
+        ctx = OpContext(specialise_node(node, self._sizes))
+        with np.errstate(all="ignore"):
+            result = plainly_laid_out(OPS[node.op].reference(ctx, *operands))
+        if self._counters is not None:
+            self.library_times[node].append(time.perf_counter() - start)
+        return result

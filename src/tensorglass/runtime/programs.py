@@ -1,90 +1,87 @@
-"""Compiled programs, as a caller sees them."""
+"""`compile`, and the program that it returns."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
-from tensorglass.codegen.executables import Allocation
-from tensorglass.interpreter.graphs import Interpreter
+from tensorglass.compiler import Compilation, options_for
+from tensorglass.importers.dialects import is_foreign
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nodes import Function, Node
-from tensorglass.ir.sizes import value_of
-from tensorglass.ir.types import TensorType, Type, is_generic
-from tensorglass.ir.values import copied
-from tensorglass.runtime.arguments import type_of
-from tensorglass.runtime.memory_check import check_memory
-from tensorglass.runtime.signature import Call, Signature, by_name
-
-_MOST_SPECIALISATIONS = 32
+from tensorglass.kernels.schedule.user_schedules import Schedule
+from tensorglass.matching.rules import Rule
+from tensorglass.runtime.dispatch import Dispatcher
+from tensorglass.runtime.profiles import Profile, profile
 
 
-class Program(ABC):
-    """Call it with NumPy arrays, by position or by name. It returns an array, or a tuple of them.
+def compile(
+    module: Module,
+    backend: str = "cpu",
+    *,
+    threads: int | None = None,
+    bind: Mapping[str, Any] | None = None,
+    rules: Iterable[Rule] = (),
+    schedules: Mapping[str, Schedule | str] | None = None,
+    fast_math: bool = False,
+    donate: Iterable[str | int] = (),
+) -> "Program":
+    """Make a module callable.
+
+    `backend` is "cpu" or "cuda" for native code, or "interpreter" for NumPy on the graph as it was written.
+    `threads` is by default the number of cores that the process may use, within its CPU quota. `bind` gives
+    parameters values once and for all: they are copied, and the program no longer takes them. `rules` are
+    applied before our own, and unsafe ones only with `fast_math`. `schedules` gives your own to some kernels,
+    each named by itself or by a node in it. `donate` names inputs, or gives their positions, that the caller
+    gives up: the program may overwrite them, and return them as results.
+    """
+    settings = {"bind": bind, "rules": rules, "schedules": schedules, "fast_math": fast_math, "donate": donate}
+    return _compiled(module, {"backend": backend, "threads": threads, **settings}, {})
+
+
+def _compiled(module: Module, settings: Mapping[str, Any], carried: dict[bytes, bytes]) -> "Program":
+    options = options_for(**settings)
+    if isinstance(module, Module) and is_foreign(module):
+        module = module.with_weights_read()  # now, even if the rest must wait for a call
+    program = Program(Compilation(module, options), carried)
+    program._threads = settings["threads"]
+    return program
+
+
+class Program:
+    """A compiled module. Call it with NumPy arrays, by position or by name; it returns an array, or a tuple of them.
 
     The inputs are never written, and the results are the caller's own. It can be pickled.
     """
 
-    entry: Function
-    _remake: Callable[[], "Program"]
-    """`compile` sets it."""
+    def __init__(self, compilation: Compilation, carried: dict[bytes, bytes] | None = None) -> None:
+        self.dispatcher = Dispatcher(compilation, carried)
+        self.entry = self.dispatcher.entry
+        self._threads: int | None = compilation.options.threads
+        """As the user gave it. Without a number, each machine that loads a pickle chooses its own."""
+        device = self.dispatcher.device
+        self._call = device.for_callers(self.dispatcher.call) if device else self.dispatcher.call
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+        try:
+            return self._call(inputs, named_inputs)
+        except MemoryError as error:
+            raise Error(f"there is not enough memory: {error}", self.entry.location) from None
+
+    def profile(self, /, *inputs: Any, **named_inputs: Any) -> Profile:
+        """Time each kernel that a call with these inputs runs. The inputs stay as they are, even if donated."""
+        device = self.dispatcher.device
+        arguments = (*inputs, *named_inputs.values())
+        arguments = device.adopted(arguments) if device else arguments
+        positional = arguments[: len(inputs)]
+        named = dict(zip(named_inputs, arguments[len(inputs) :], strict=True))
+        return profile(self.dispatcher.executions(positional, named))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._remake, ()
+        options = self.dispatcher.options
+        settings = {each.name: getattr(options, each.name) for each in fields(options)}
+        settings |= {"threads": self._threads, "target": None}
+        return _compiled, (self.dispatcher.compilation.input, settings, self.dispatcher.carried)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"%{self.entry.names[node]}: {node.type}" for node in self.entry.parameters)
         return f"<Program @{self.entry.name}({inputs}) -> {self.entry.result.type}>"
-
-    @abstractmethod
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any: ...
-
-
-class TypedProgram(Program):
-    def __init__(self, signature: Signature) -> None:
-        self.signature, self.entry = signature, signature.entry
-
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
-        try:
-            return self.run(self.signature.call(inputs, named_inputs))
-        except MemoryError as error:
-            raise Error(f"there is not enough memory: {error}", self.entry.location) from None
-
-    @abstractmethod
-    def run(self, call: Call) -> Any: ...
-
-
-class InterpretedProgram(TypedProgram):
-    def run(self, call: Call) -> Any:
-        interpreter = Interpreter(self.signature.module, call.sizes)
-        # It holds the largest tensor at the least. NumPy makes a broadcast without a copy.
-        made = (
-            x for x in self.entry.nodes if x.op not in ("parameter", "constant", "broadcast") or x is self.entry.result
-        )
-        allocations = [Allocation.of(node, node.type) for node in made if isinstance(node.type, TensorType)]
-        check_memory(max((value_of(x.type.bytes, call.sizes) for x in allocations), default=0), allocations, call.sizes)
-        return copied(interpreter.call(interpreter.module.entry, *call.arguments))
-
-
-class GenericProgram(Program):
-    """For an entry with open types. It is compiled for each set of types that it is called with."""
-
-    def __init__(self, module: Module, bound: Mapping[str, Any], compile: Callable[[Module], Program]) -> None:
-        entry, self._bound = module.entry, bound
-        self._open = {entry.names[node]: node for node in entry.parameters if is_generic(node.type)}
-        self.entry = replace(entry, parameters=tuple(x for x in entry.parameters if entry.names[x] not in bound))
-
-        @lru_cache(_MOST_SPECIALISATIONS)
-        def specialised(types: tuple[Type, ...]) -> Program:
-            typed: dict[Node, Type] = dict(zip(self._open.values(), types, strict=True))
-            function = entry.mapped(lambda node: replace(node, type=typed[node]) if node in typed else node)
-            return compile(replace(module, functions={**module.functions, entry.name: function}))
-
-        self._specialised = specialised
-
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
-        given = {**self._bound, **by_name(self.entry, inputs, named_inputs)}
-        types = tuple(type_of(name, given[name], node.location) for name, node in self._open.items())
-        return self._specialised(types)(*inputs, **named_inputs)

@@ -3,13 +3,15 @@
 import operator
 import re
 import secrets
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorglass.importers.dialects import is_foreign
+from tensorglass.infer.arguments import Converter, abridged, call_error
+from tensorglass.infer.shapes import Input, Shapes, SizeSolver, inputs_in
 from tensorglass.ir.attributes import map_parts
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error, counted
@@ -18,36 +20,35 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function
 from tensorglass.ir.sizes import Atom, Sizes
 from tensorglass.ir.specialisation import symbols_in
-from tensorglass.ir.types import FunctionType, TupleType, Type, without_layouts
-from tensorglass.ir.values import Resident, arrays_in
+from tensorglass.ir.types import FunctionType, TupleType, Type
+from tensorglass.ir.values import Resident, arrays_in, copied
 from tensorglass.primitives.context import Condition
-from tensorglass.runtime.arguments import Converter
-from tensorglass.runtime.shapes import Input, Shapes, SizeSolver, inputs_in
 
-_MOST_LISTED = 8
 _MOST_REMEMBERED = 256
 
 
 class Call(NamedTuple):
+    """The arguments of one call, once they are known to fit."""
+
     arguments: Sequence[Any]
     """One for each parameter, with every array in the plain layout that native code reads."""
     sizes: Sizes
 
+    def copy(self) -> "Call":
+        return Call(copied(tuple(self.arguments)), self.sizes)
+
 
 class Signature:
-    def __init__(
-        self, module: Module, conditions: Sequence[Condition] = (), symbols: Sequence[Atom] | None = None
-    ) -> None:
-        """`conditions` are what the checker could not prove of the symbolic sizes.
+    """The parameters of a module's entry, and the symbolic sizes that their shapes settle."""
 
-        `symbols` is for one region of a program, whose caller says their values. Otherwise the inputs tell them.
-        """
+    def __init__(self, module: Module, conditions: Sequence[Condition] = ()) -> None:
+        """`conditions` are what the checker could not prove of the symbolic sizes."""
         self.module, self.entry, self.conditions = module, module.entry, conditions
         self.parameters = {self.entry.names[node]: node for node in self.entry.parameters}
         self._refuse_functions()
         each = self.parameters.items()
         self.inputs = [x for name, node in each for x in inputs_in(name, node.type, node.location, module)]
-        self.symbols = self._settled_symbols() if symbols is None else list(symbols)
+        self.symbols = self._settled_symbols()
         self._sizes = lru_cache(64)(self._solve)
         self._usual: dict[Hashable, Sizes] = {}
         """For each kind of arrays that a call has given, and that needed no conversion."""
@@ -134,7 +135,7 @@ def by_name(entry: Function, positional: Sequence[Any], named: Mapping[str, Any]
     if count < len(names):
         given = defaults_of(entry) | given
     if len(given) != len(names) or count > len(names):
-        missing = _listed(f"%{name}" for name in names if name not in given)
+        missing = abridged(f"%{name}" for name in names if name not in given)
         cause = f"@{entry.name} takes {counted(len(names), 'input')}, but is given {count}"
         raise call_error(entry, f"{cause}: there is none for {missing}" if missing else cause)
     return given
@@ -144,17 +145,6 @@ def defaults_of(entry: Function) -> dict[str, Any]:
     """A seed has another in each call."""
     seeds = {entry.names[x]: np.array(secrets.randbits(63)) for x in entry.parameters if x.attributes.get("is_seed")}
     return seeds | {entry.names[x]: x.attributes["default"] for x in entry.parameters if "default" in x.attributes}
-
-
-def call_error(entry: Function, cause: str) -> Error:
-    takes = _listed(f"%{entry.names[node]}: {without_layouts(node.type)}" for node in entry.parameters)
-    return Error(cause, entry.location, [f"the inputs are {takes}"] if takes else [])
-
-
-def _listed(items: Iterable[str]) -> str:
-    items = list(items)
-    more = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def assemble(type: Type, tensors: Iterator[Any]) -> Any:

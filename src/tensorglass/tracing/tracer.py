@@ -35,6 +35,8 @@ class Tracer:
     """
 
     assume: SizeOracle = SizeOracle()
+    keeps_composites = False
+    """Whether a library function that has a composite op makes that op, rather than its decomposition."""
 
     # From nodes and back
 

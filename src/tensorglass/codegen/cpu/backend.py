@@ -12,19 +12,20 @@ from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu.autoscheduler import choose_schedule
 from tensorglass.kernels.schedule.schedules import KernelSchedule
 from tensorglass.kernels.schedule.steps import Parallelize
-from tensorglass.matching.rewriting import Step
-from tensorglass.passes.rules.packing import pack_weights
+from tensorglass.matching.rules import Rule
+from tensorglass.passes.rules.packing import packing_rule
 
 
 class Cpu(Backend):
     device = "cpu"
     spreads = Parallelize
 
-    def usual_target(self) -> Target:
+    @staticmethod
+    def usual_target() -> Target:
         return host()
 
-    def adapt(self, module: Module) -> tuple[Module, list[Step]]:
-        return pack_weights(module, self.target.panel_bytes)
+    def rules_for(self, module: Module) -> Sequence[Rule]:
+        return [packing_rule(module, self.target.panel_bytes)]
 
     def schedule(self, algorithm: Algorithm) -> KernelSchedule:
         return choose_schedule(algorithm, self.target, self.threads)

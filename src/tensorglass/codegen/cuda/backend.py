@@ -16,7 +16,7 @@ from tensorglass.ir.targets import Target
 from tensorglass.kernels.gpu.autoscheduler import choose_schedule
 from tensorglass.kernels.schedule.schedules import KernelSchedule
 from tensorglass.kernels.schedule.steps import Bind
-from tensorglass.matching.rewriting import Step
+from tensorglass.matching.rules import Rule
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
 
@@ -25,14 +25,15 @@ class Cuda(Backend):
     device = "cuda"
     spreads = Bind
 
-    def usual_target(self) -> Target:
+    @staticmethod
+    def usual_target() -> Target:
         return gpu()
 
-    def adapt(self, module: Module) -> tuple[Module, list[Step]]:
+    def rules_for(self, module: Module) -> Sequence[Rule]:
         nodes = [node for function in module.functions.values() for node in function.nodes]
         left = (node for node in reversed(nodes) if OPS[node.op].category is Category.LIBRARY)
         refuse_all({f"{node.op} on a GPU": node for node in left})
-        return module, []
+        return ()
 
     def keeps_alone(self, node: Node) -> Refusal | None:
         return Refusal("%{node.name} is large enough for cuBLAS", node=node) if is_large_product(node) else None

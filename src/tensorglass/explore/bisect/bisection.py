@@ -12,11 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.compiler import Compilation, Pass
+from tensorglass.compiler import Compilation, options_for
 from tensorglass.explore.bisect.kernel_checking import CheckedRun
 from tensorglass.explore.diff.differences import diff
 from tensorglass.explore.rule_check.checking import check_firings
-from tensorglass.explore.verification import Coverage, bound_for, complaint_of, coverage_of, is_identical
+from tensorglass.explore.verification import (
+    Coverage,
+    bound_for,
+    bound_of,
+    complaint_of,
+    coverage_of,
+    interpret,
+    is_identical,
+)
 from tensorglass.importers.dialects import is_foreign
 from tensorglass.interpreter.graphs import Interpreter
 from tensorglass.ir import dtypes
@@ -28,14 +36,16 @@ from tensorglass.ir.nodes import Names, Node, post_order
 from tensorglass.ir.types import tensors_in
 from tensorglass.ir.values import arrays_in, map_arrays
 from tensorglass.matching.faults import shown
-from tensorglass.matching.rewriting import Step, rewrite
+from tensorglass.matching.rewriting import Firing
 from tensorglass.matching.rules import Label
-from tensorglass.passes.legalize import expand
+from tensorglass.passes.legalize import legalize
 from tensorglass.passes.support import refuse_unrunnable
-from tensorglass.runtime.native import NativeProgram
+from tensorglass.passes.trace import PassRecord, RuleRun, Trace
+from tensorglass.runtime.dispatch import Dispatcher
 from tensorglass.runtime.signature import Call
 from tensorglass.tracing import graph
 
+_OPTIMISING_STAGES = ("inlined", "simplified", "lowered", "fused")
 _MOST_CHANGES = 8
 _MOST_GROWTH, _SPARE_STEPS = 50, 50_000
 """In the interpreter's steps, beside those of its first run."""
@@ -55,53 +65,57 @@ class Culprit:
 
 
 def bisect(compilation: Compilation, call: Call) -> Culprit | None:
+    """The first pass, rule or kernel that changes a result of this call by more than its label allows."""
     suspects: list[Culprit] = []  # firings that change an output, but keep to their labels where they are
-    for own, own_call in _parts(compilation, call):
-        search = _Search(own_call, _bound_for(own), suspects)
-        for each in own.passes:
-            if culprit := search.in_pass(each):
+
+    def among(records: Iterable[PassRecord], own_call: Call, bound: float) -> Culprit | None:
+        search = _Search(own_call, bound, suspects)
+        return next(filter(None, map(search.in_pass, filter(_is_optimisation, records))), None)
+
+    # Passes come before any native code runs, since a wrong rule may have made a loop endless.
+    is_model = is_foreign(compilation.input)
+    compilation.stage("bound" if is_model else "fused")
+    if culprit := among(compilation.trace.passes, call, bound_of(compilation)):
+        return culprit
+    executions = Dispatcher(compilation).executions(call.arguments)
+    if is_model:  # which is compiled in versions and regions that only a call brings about
+        for code, own_call, _ in executions:
+            code.compilation.stage("fused")  # no pass has run yet if the code came from the cache
+            records = (each for each in code.compilation.trace.passes if each.stage != "bound")
+            if culprit := among(records, own_call, _bound_of_part(code.compilation)):
                 return culprit
-    for program, own_call in compilation.native_parts(call):
-        if culprit := _in_native_code(_details_of(program), own_call, map_arrays(program.run(own_call), np.asarray)):
+    for code, own_call, result in executions:
+        if culprit := _in_native_code(code.compilation, own_call, map_arrays(result, np.asarray)):
             return culprit
-    return _added_up(compilation, call, suspects) if suspects else None
+    return _added_up(compilation, call, map_arrays(executions[-1].result, np.asarray), suspects) if suspects else None
 
 
 def coverage_of_search(compilation: Compilation, call: Call) -> Coverage:
     """How much a search that found no culprit had to compare. Raises an `Error` if that is nothing."""
-    coverage = coverage_of(map_arrays(compilation.program.run(call), np.asarray))
+    coverage = coverage_of(map_arrays(Dispatcher(compilation).call(call.arguments, {}), np.asarray))
     if coverage.is_vacuous:
         raise Error(f"nothing could be compared, since in the results {coverage}; give other inputs with --inputs")
     return coverage
 
 
-def _bound_for(compilation: Compilation) -> float:
-    return bound_for(compilation.checked if compilation.is_foreign else compilation.bound)
+def _is_optimisation(record: PassRecord) -> bool:
+    """Whether the interpreter can run both sides of a pass. The others give a program its meaning, or its loops."""
+    return bool(record.rule_run) or record.name == "inline_for_rules" or record.stage in _OPTIMISING_STAGES
 
 
-def _added_up(compilation: Compilation, call: Call, suspects: Sequence[Culprit]) -> Culprit | None:
-    """Beside the program as it was written."""
-    search = _Search(call, _bound_for(compilation), [])
-    expected, actual = search.outputs(compilation.checked), map_arrays(compilation.program.run(call), np.asarray)
-    label = Label.UNSAFE if any(x.label == Label.UNSAFE for x in suspects) else Label.ROUNDING
+def _bound_of_part(compilation: Compilation) -> float:
+    return bound_for(compilation.stage("legal"))
+
+
+def _added_up(compilation: Compilation, call: Call, actual: Any, suspects: Sequence[Culprit]) -> Culprit | None:
+    """The first suspect, if the result differs too much from that of the program as it was written."""
+    search = _Search(call, bound_of(compilation), [])
+    expected = search.outputs(compilation.stage("checked"))
+    label = Label.UNSAFE if any(suspect.label == Label.UNSAFE for suspect in suspects) else Label.ROUNDING
     if not (reason := search.excess(expected, actual, label)):
         return None
-    return replace(next((x for x in suspects if x.reason), suspects[0]), reason=f"{_MAGNIFIED}: {reason}")
-
-
-def _parts(compilation: Compilation, call: Call) -> Iterator[tuple[Compilation, Call]]:
-    """A model is compiled in versions and regions, after the user's rules have seen its own ops."""
-    if compilation.is_foreign:
-        _ = compilation.foreign
-        yield compilation, call
-    for program, own_call in compilation.native_parts(call):
-        yield _details_of(program), own_call
-
-
-def _details_of(program: NativeProgram) -> Compilation:
-    assert isinstance(program.details, Compilation)
-    _ = program.details.kernels  # no pass has run yet if the program came from the cache
-    return program.details
+    first = next((suspect for suspect in suspects if suspect.reason), suspects[0])
+    return replace(first, reason=f"{_MAGNIFIED}: {reason}")
 
 
 class _Limited(Interpreter):
@@ -132,8 +146,9 @@ class _Search:
 
     def _run(self, module: Module) -> Any:
         if is_foreign(module):
-            return Compilation(module, "interpreter").interpreted(*self._call.arguments)
-        refuse_unrunnable(module := expand(module))
+            return interpret(module, self._call.arguments)
+        module = legalize(module, options_for("interpreter"), Trace())
+        refuse_unrunnable(module)
         interpreter = _Limited(module, self._call.sizes)
         interpreter.most_steps = self._most_steps
         result = interpreter.call(interpreter.module.entry, *self._call.arguments)
@@ -142,12 +157,12 @@ class _Search:
         )
         return result
 
-    def in_pass(self, each: Pass) -> Culprit | None:
-        before, after = self.outputs(each.before), self.outputs(each.after)
+    def in_pass(self, each: PassRecord) -> Culprit | None:
+        before, after = self.outputs(each.rule_run.module if each.rule_run else each.before), self.outputs(each.after)
         if _are_alike(before, after):
             return None
-        if each.steps:
-            return self._among_firings(each)
+        if each.rule_run and each.firings:
+            return self._among_firings(each.rule_run, each.after)
         if not (
             reason := self.excess(
                 before,
@@ -162,10 +177,10 @@ class _Search:
         old, new = ([shown(node) for x in changes if (node := getattr(x, side))] for side in ("before", "after"))
         return Culprit("pass", each.name, reason, before=old, after=new)
 
-    def _among_firings(self, each: Pass) -> Culprit | None:
-        steps = [step for step in each.steps if step.after is not step.before]
-        known = replace(each.before, functions={**each.after.functions, **each.before.functions})
-        after_some = cache(lambda count: self.outputs(rewrite(each.before, each.rules, most=count)[0]))
+    def _among_firings(self, run: RuleRun, after: Module) -> Culprit | None:
+        steps = [step for step in run.firings if step.after is not step.before]
+        known = replace(run.module, functions={**after.functions, **run.module.functions})
+        after_some = cache(lambda count: self.outputs(run.stopped_after(count)))
         for number in _changes(after_some, 0, len(steps)):
             step = steps[number]
             reason = self.excess(after_some(number), after_some(number + 1), step.rule.label)
@@ -175,7 +190,7 @@ class _Search:
             self._suspects.append(replace(found, kind="rounding"))
         return None
 
-    def _is_wrong_by_itself(self, step: Step, module: Module) -> bool:
+    def _is_wrong_by_itself(self, step: Firing, module: Module) -> bool:
         """On the operands that it has in this call if it is in the entry, and otherwise on random ones."""
         entry, both = module.entry, graph.apply("tuple", step.before, step.after)
         if not {node for node in post_order([both]) if node.op == "parameter"} <= set(entry.parameters):
@@ -231,7 +246,7 @@ def _sums_floats(nodes: Iterable[Node]) -> bool:
     return any(tensor.dtype.kind in Kind.INEXACT for node in sums for tensor in tensors_in(node.type))
 
 
-def _texts(step: Step) -> tuple[list[str], list[str]]:
+def _texts(step: Firing) -> tuple[list[str], list[str]]:
     """Of the matched node with its operands, and of what was built, under names that tell them all apart."""
     before = [*(x for x in dict.fromkeys(step.before.operands) if x.operands), step.before]
     after, fresh, named = list(step.built or [step.after]), Names().fresh, dict[Node, Node]()
@@ -255,13 +270,13 @@ def _loses_every_finite_value(before: Any, after: Any) -> bool:
 
 
 def _in_native_code(compilation: Compilation, call: Call, actual: Any) -> Culprit | None:
-    bound = bound_for(compilation.bound)
-    if not (reason := complaint_of(actual, _Search(call, bound, []).outputs(compilation.fused), bound)):
+    bound = _bound_of_part(compilation)
+    if not (reason := complaint_of(actual, _Search(call, bound, []).outputs(compilation.stage("fused")), bound)):
         return None
     run = CheckedRun(compilation, call, bound)
     if failure := run.failure:
         kernel, how = failure
-        function = compilation.fused.functions.get(kernel.name)
+        function = compilation.stage("fused").functions.get(kernel.name)
         before, after = (str(x).splitlines() for x in (function or "", kernel))
         return Culprit(
             "kernel",

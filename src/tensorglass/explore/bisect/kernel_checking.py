@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.compiler import Compilation
+from tensorglass.compiler import Compilation, backend_for
 from tensorglass.explore.verification import compare_all, complaint_of
 from tensorglass.interpreter.graphs import Interpreter
 from tensorglass.ir.attributes import Reference
@@ -16,6 +16,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter
 from tensorglass.ir.types import TupleType
 from tensorglass.ir.values import plainly_laid_out
+from tensorglass.runtime.devices import DEVICES
 from tensorglass.runtime.signature import Call
 
 
@@ -27,8 +28,9 @@ class CheckedRun(Interpreter):
     """It ends at the first kernel that is wrong, since all after that is computed from its result."""
 
     def __init__(self, compilation: Compilation, call: Call, bound: float) -> None:
-        super().__init__(compilation.kernels, call.sizes)
-        self._compilation, self._bound, self._fused = compilation, bound, Interpreter(compilation.fused, call.sizes)
+        super().__init__(compilation.stage("kernels"), call.sizes)
+        self._compilation, self._bound = compilation, bound
+        self._fused = Interpreter(compilation.stage("fused"), call.sizes)
         self._native = cache(self._alone)
         self.errors: dict[Kernel, float] = {}
         """The largest of each."""
@@ -40,7 +42,7 @@ class CheckedRun(Interpreter):
     def evaluate(self, node: Node, *operands: Any) -> Any:
         if node.op != "launch":
             return super().evaluate(node, *operands)
-        kernel = self._compilation.kernels.kernels[node.attributes["kernel"].name]
+        kernel = self._compilation.stage("kernels").kernels[node.attributes["kernel"].name]
         function = self._fused.module.functions.get(kernel.name)
         expected = self._fused.call(function, *operands) if function else super().evaluate(node, *operands)
         outputs = tuple(map(np.asarray, self._native(kernel)([plainly_laid_out(np.asarray(x)) for x in operands])))
@@ -60,7 +62,8 @@ class CheckedRun(Interpreter):
         launch = Node("launch", parameters, {"kernel": Reference(kernel.name)}, type)
         function = Function("alone", parameters, (*parameters, launch), launch)
         module = Module("alone", {function.name: function}, function.name, {kernel.name: kernel})
-        assembly = compilation.backend.assemble(module, compilation.assembly.symbols, compilation.schedules)
-        executable = assembly.executable(compilation.target)
-        routine = compilation.device.load(executable).load(executable.routines[function.name])
+        backend = backend_for(compilation.options)
+        assembly = backend.assemble(module, compilation.assembly.symbols, compilation.trace.schedules)
+        executable = assembly.executable(backend.target)
+        routine = DEVICES[backend.device](backend.threads).load(executable).load(executable.routines[function.name])
         return lambda operands: routine.run(operands, self.sizes)

@@ -2,7 +2,8 @@
 
 from tensorglass.explore.drawing.dot import CELLS, FAINT, Markup, text
 from tensorglass.explore.drawing.transforms import MODE_COLOURS, modes_by_axis
-from tensorglass.explore.lineage import Lineage, Placement
+from tensorglass.explore.lineage.lineage import Lineage
+from tensorglass.explore.lineage.placements import Placement
 from tensorglass.ir.loops import Mode
 from tensorglass.ir.nests import Role
 from tensorglass.ir.nodes import Node
@@ -12,10 +13,10 @@ Cell = tuple[str, str, list[Mode]]
 """The name of an axis, its extent, and the modes of its loops."""
 
 
-def axes_label(node: Node, type: Type, name: str, lineage: Lineage, is_explicit: bool) -> Markup | None:
+def axes_label(node: Node, type: Type, lineage: Lineage, is_explicit: bool) -> Markup | None:
     """A tensor that has loops of its own shows their root axes. Any other shows the axes of its shape."""
-    placements = lineage.placements_of(name) if node.op != "parameter" else ()
-    cells = _loop_axes(lineage.aliases(name), placements[0], lineage) if placements else None
+    placements = lineage.placements_of(node) if node.op != "parameter" else ()
+    cells = _loop_axes(node, placements[0], lineage) if placements else None
     shape = type.shape if isinstance(type, TensorType) else ()
     if not (cells or shape):
         return None
@@ -29,9 +30,12 @@ def axes_label(node: Node, type: Type, name: str, lineage: Lineage, is_explicit:
     return Markup(f"{CELLS}<tr>{row}</tr>{caption}</table>")
 
 
-def _loop_axes(names: list[str], placement: Placement, lineage: Lineage) -> list[Cell] | None:
-    kernel, roots = lineage.schedule_of(placement), placement.fusion.attributes["nests"]
-    number = next((at for at, nest in enumerate(roots) if any(placement.names.get(x) in names for x in nest)), None)
+def _loop_axes(node: Node, placement: Placement, lineage: Lineage) -> list[Cell] | None:
+    """The axes of the nest that has the node's value as a root or, failing that, a step towards it."""
+    kernel, roots = placement.schedule, placement.fusion.attributes["nests"]
+    nest_of = {name: number for number, names in enumerate(roots) for name in names}
+    own = (fused for home, fused, _ in lineage.fused_nodes(node) if home is placement)
+    number = next((nest_of[fused.name] for fused in own if fused.name in nest_of), None)
     if number is None:
         return None
     # An op that takes several nests makes its result in the last.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
-from tensorglass.compiler import NATIVE_BACKENDS
+from tensorglass.compiler import NATIVE_BACKENDS, options_for
 from tensorglass.explore.drawing.axes import axes_label
 from tensorglass.explore.drawing.dot import (
     FAINT,
@@ -22,17 +22,17 @@ from tensorglass.explore.drawing.dot import (
 )
 from tensorglass.explore.drawing.folded import folded
 from tensorglass.explore.drawing.transforms import transforms_of
-from tensorglass.explore.lineage import Lineage, locate
+from tensorglass.explore.lineage.lineage import Lineage
+from tensorglass.explore.lineage.locating import locate
 from tensorglass.explore.stats.costs import callees_of
 from tensorglass.formats.tg.spelling import attribute_texts
 from tensorglass.ir.attributes import Verbatim
-from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.printing import prints
 from tensorglass.ir.specialisation import symbols_in
-from tensorglass.ir.types import UNKNOWN, Type, without_layouts
+from tensorglass.ir.types import UNKNOWN, without_layouts
 from tensorglass.matching.faults import brief
 from tensorglass.matching.value_patterns import constant_data
 
@@ -77,7 +77,7 @@ def to_dot(
         raise Error(f"there is no detail {detail!r}; there are {', '.join(DETAILS)}")
     if backend not in NATIVE_BACKENDS:
         raise Error(f"there are no kernels for the back end {backend!r}, only for {' and '.join(NATIVE_BACKENDS)}")
-    lineage = Lineage(module, threads, backend)
+    lineage = Lineage(module, options_for(backend, threads=threads))
     if not (colors is None or callable(colors) or isinstance(colors, Mapping)):
         raise Error(f"colors must be a mapping or a function, not {type(colors).__name__}")
     if not (isinstance(around, Node | str | None) and isinstance(transforms, str | None)):
@@ -265,7 +265,9 @@ class _Flow:
         return self.dot.node(lines(text(words, 8, FAINT)), "more", shape="plain")
 
     def _value(self, node: Node) -> str:
-        type = self._type(node) if self.level is Detail.VERBOSE else without_layouts(self._type(node))
+        type = (
+            self.lineage.type_of(node) if self.level is Detail.VERBOSE else without_layouts(self.lineage.type_of(node))
+        )
         label = lines(text(self._name(node), 10), "" if type is UNKNOWN else text(type, 9, FAINT), self._axes(node))
         kind = "output" if node in self.outputs else "input" if node.op == "parameter" else "value"
         styles: dict[str, dict[str, object]] = {
@@ -277,25 +279,10 @@ class _Flow:
         kind = "dead" if kind == "value" and not self.function.users[node] else kind
         return self.dot.node(label, kind, **styles[kind] | ({"penwidth": 2.5} if node is self.centre else {}))
 
-    def _type(self, node: Node) -> Type:
-        """Where the program leaves it out, the one that inference finds."""
-        if node.type is not UNKNOWN or node not in self.lineage.names:
-            return node.type
-        return self._inferred.get(self.lineage.names[node], UNKNOWN)
-
-    @cached_property
-    def _inferred(self) -> dict[str, Type]:
-        try:
-            functions = self.lineage.compilation.input.functions.values()
-        except Error:
-            return {}
-        return {node.name: node.type for function in functions for node in function.nodes}
-
     def _axes(self, node: Node) -> str:
         if self.level is Detail.COMPUTE or self.lineage.obstacle:
             return ""
-        name = self.lineage.names.get(node, node.name)
-        return axes_label(node, self._type(node), name, self.lineage, self.level >= Detail.EXPLICIT) or ""
+        return axes_label(node, self.lineage.type_of(node), self.lineage, self.level >= Detail.EXPLICIT) or ""
 
 
 def _callees(dot: Dot, module: Module, nodes: Sequence[Node], tint: _Tints, lineage: Lineage) -> None:

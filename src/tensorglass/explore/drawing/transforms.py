@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from tensorglass.explore.drawing.dot import CELLS, FAINT, Dot, Markup, lines, text
-from tensorglass.explore.lineage import Lineage
+from tensorglass.explore.lineage.lineage import Lineage
+from tensorglass.explore.lineage.placements import Placement
 from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Mode
 from tensorglass.ir.nests import Axis, Role
@@ -37,11 +38,20 @@ def modes_by_axis(schedule: Schedule, row: Axis | None) -> Mapping[str, list[Mod
     return {name: list(dict.fromkeys(x.mode for x in schedule.loops if name in roots[x.axis.name])) for name in names}
 
 
+def _placements_named(lineage: Lineage, name: str) -> list[Placement]:
+    if placement := lineage.placement_named(name):
+        return [placement]
+    try:
+        _, node = lineage.find(name)
+    except Error:
+        return []
+    return lineage.placements_of(node)
+
+
 def transforms_of(lineage: Lineage, wanted: str) -> str:
     """`wanted` names the kernel, or a node in it."""
-    compilation = lineage.compilation
-    kernels = compilation.kernels.kernels
-    placements = lineage.placements_of(wanted.removeprefix("@").removeprefix("%"))
+    kernels = lineage.modules_at("kernels")[0].kernels
+    placements = _placements_named(lineage, wanted)
     if not placements:
         notes = [f"its kernels are {', '.join(list(kernels)[:20])}{', ...' * (len(kernels) > 20)}"] if kernels else []
         raise Error(
@@ -49,7 +59,7 @@ def transforms_of(lineage: Lineage, wanted: str) -> str:
             lineage.module.entry.location,
             notes,
         )
-    return str(_drawn(lineage.schedule_of(placements[0])))
+    return str(_drawn(placements[0].schedule))
 
 
 def _drawn(kernel: KernelSchedule) -> Dot:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.compiler import Compilation
 from tensorglass.explore.reduce.cases import Case
 from tensorglass.explore.samples import random_array
+from tensorglass.explore.verification import interpret
+from tensorglass.infer.arguments import type_of
 from tensorglass.interpreter.graphs import Interpreter
 from tensorglass.ir.attributes import references_in
 from tensorglass.ir.errors import Error
@@ -18,7 +19,6 @@ from tensorglass.ir.types import TensorType, TupleType, Type, is_plain, without_
 from tensorglass.ir.values import copied
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
-from tensorglass.runtime.arguments import type_of
 from tensorglass.runtime.signature import Signature
 
 
@@ -45,7 +45,7 @@ def values_in(case: Case) -> dict[int, Any]:
                 values[node] = copied(interpreter.evaluate(fixed, *(values[x] for x in node.operands)))
             else:  # it may need expanding first
                 alone = case.only({node}, values)
-                values[node] = Compilation(alone.module, "interpreter").interpreted(*alone.arguments)
+                values[node] = interpret(alone.module, alone.arguments)
         except Exception:  # which may be the very failure that is being reduced
             with suppress(Error, AssertionError, ValueError):
                 values[node] = made_up(node.type)

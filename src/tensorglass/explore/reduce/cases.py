@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tensorglass.formats.writing import Format, program_format, program_text, writing
+from tensorglass.infer.arguments import type_of
 from tensorglass.ir.attributes import map_parts
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter
 from tensorglass.ir.types import UNKNOWN, TensorType, TupleType, Type, compatible, map_tensors, tensors_in
 from tensorglass.ir.values import arrays_in
-from tensorglass.runtime.arguments import type_of
 from tensorglass.tracing import graph
 
 _OF_THE_WHOLE = ("entry_computation_layout", "input_output_alias", "buffer_donor", "allow_spmd", "control-predecessors")

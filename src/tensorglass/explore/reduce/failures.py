@@ -13,9 +13,10 @@ import numpy as np
 
 from tensorglass.compiler import Compilation
 from tensorglass.explore.reduce.cases import Case
-from tensorglass.explore.verification import bound_for, complaint_of, coverage_of
+from tensorglass.explore.verification import bound_of, complaint_of, coverage_of, interpret
 from tensorglass.ir.errors import CompilerBug, Error
 from tensorglass.ir.values import map_arrays
+from tensorglass.runtime.programs import compile
 from tensorglass.system.processes import Death, death_by, isolated, kill_group
 
 _PARTICULARS = re.compile(r"\[[^\]]*\]|\{[^}]*\}|%[\w.-]+|0x\w+|\d[\d,.]*")
@@ -38,17 +39,16 @@ class OurFailure:
     def _try(self, case: Case) -> str | None:
         os.environ["TENSORGLASS_CACHE_DIR"] = os.devnull  # nobody will want these again
         try:
-            compilation = Compilation(case.module, self.backend, **self.options)
-            actual = map_arrays(compilation.program(*case.arguments), np.asarray)
-            plain = Compilation(case.module, "interpreter")
-            expected = plain.interpreted(*case.arguments)
+            program = compile(case.module, self.backend, **self.options)
+            actual = map_arrays(program(*case.arguments), np.asarray)
+            expected = interpret(case.module, case.arguments)
         except Error as error:
             return f"it is refused: {_in_general(error.message)}"
         except CompilerBug as bug:
             return f"the pass '{bug.stage}' fails: {_in_general(bug.detail)}"
         except Exception as error:
             return f"{type(error).__name__}: {_in_general(str(error))}"
-        is_wrong = complaint_of(actual, expected, bound_for(plain.checked if plain.is_foreign else plain.bound))
+        is_wrong = complaint_of(actual, expected, bound_of(Compilation(case.module)))
         if is_wrong:
             return "its result differs from the interpreter's"
         coverage = coverage_of(expected)

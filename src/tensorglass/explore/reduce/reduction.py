@@ -18,7 +18,6 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.specialisation import specialise
 from tensorglass.ir.types import TensorType
-from tensorglass.passes.inline import inline
 from tensorglass.passes.rewrite import typed_if_possible
 from tensorglass.runtime.signature import Signature
 from tensorglass.system.processes import CAN_ISOLATE, Death, isolated
@@ -76,7 +75,7 @@ class Reduction:
     def _simplify_calls(self) -> None:
         case = self.case
         if any(node.op in ("call", "fusion") for node in case.module.entry.nodes) and not case.module.recursive_names():
-            self._try(lambda: replace(case, module=inline(Compilation(case.module).bound)))
+            self._try(lambda: replace(case, module=Compilation(case.module).stage("inlined")))
         if any(x.op == "get-tuple-element" and x.operands[0].op == "parameter" for x in self.case.module.entry.nodes):
             self._try(self.case.flattened)
 
@@ -109,7 +108,9 @@ class Reduction:
     def _expand_foreign_ops(self) -> bool:
         """It comes last, since a user knows a model's own ops better."""
         case = self.case
-        return is_foreign(case.module) and self._try(lambda: replace(case, module=Compilation(case.module).bound))
+        return is_foreign(case.module) and self._try(
+            lambda: replace(case, module=Compilation(case.module).stage("legal"))
+        )
 
     def _shorten_axes(self) -> None:
         for extent in sorted(self.case.extents(), reverse=True):

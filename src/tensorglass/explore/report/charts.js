@@ -41,7 +41,7 @@ function timelineChart({ levels, lasting, steps }, step, choose) {
     const at = Math.max(0, Math.min(levels.length - 1, Math.floor(share * levels.length)));
     return levels.indexOf(highest(at), at);
   }
-  const describe = (at) => `step ${counted(at)}: ${inBytes(levels[at])}${text(steps[at]) && `, %${clipped(text(steps[at]), 60)}`}`;
+  const describe = (at) => `step ${counted(at)}: ${inBytes(levels[at])}${steps[at] ? `, %${clipped(linked(steps[at]).name, 60)}` : ""}`;
   const readout = footnote((CHART.left + CHART.right) / 2, describe(step));
   const handlers = {
     onclick: (event) => choose(stepAt(event)),
@@ -60,21 +60,26 @@ function timelineChart({ levels, lasting, steps }, step, choose) {
   );
 }
 
-function rooflineChart(rows, { flops, bandwidth }) {
+function rooflineChart(timed, { flops, bandwidths }) {
   const [least, most] = [1 / 32, 1024];
   const xOf = (ratio) => CHART.left + ((CHART.right - CHART.left) * Math.log(Math.max(least, Math.min(most, ratio)) / least)) / Math.log(most / least);
   const yOf = (rate) => Math.max(4, Math.min(CHART.bottom, CHART.top + 14 - ((CHART.bottom - CHART.top - 14) * Math.log10(rate / flops)) / 3));
-  const slowest = greatest(rows, (row) => row.seconds);
+  const slowest = greatest(timed, (kernel) => kernel.seconds);
 
-  function point({ kernel, seconds, each, calls }) {
-    const place = { cx: xOf(each.flops / each.bytes), cy: yOf((each.flops * calls) / seconds), r: 3 + 10 * Math.sqrt(seconds / slowest) };
+  const roof = (bandwidth, style) =>
+    shape("path", { class: "roof", style, d: `M${xOf(least)} ${yOf(least * bandwidth)}L${xOf(flops / bandwidth)} ${yOf(flops)}H${CHART.right}` });
+
+  function point(kernel) {
+    const { seconds, launches } = kernel;
+    const place = { cx: xOf(kernel.flops / kernel.bytes), cy: yOf((kernel.flops * launches) / seconds), r: 3 + 10 * Math.sqrt(seconds / slowest) };
     return shape("circle", { ...place, onclick: () => showKernel(kernel.name) }, shape("title", {}, `${kernel.name}: ${inSeconds(seconds)}`));
   }
   return chart(
     { id: "roofline" },
     [1, 0.1, 0.01, 0.001].map((share) => gridLine(yOf(flops * share), `${inFlops(flops * share)}/s`)),
     [1 / 16, 1 / 4, 1, 4, 16, 64, 256].map((ratio) => footnote(xOf(ratio), `${ratio < 1 ? `1/${1 / ratio}` : ratio} FLOP/B`)),
-    shape("path", { class: "roof", d: `M${xOf(least)} ${yOf(least * bandwidth)}L${xOf(flops / bandwidth)} ${yOf(flops)}H${CHART.right}` }),
-    rows.filter((row) => row.seconds && row.each.flops).map(point),
+    roof(bandwidths[0][1], "stroke-dasharray: 4 4"), // the nearest cache
+    roof(bandwidths.at(-1)[1]),
+    timed.filter((kernel) => kernel.seconds && kernel.flops).map(point),
   );
 }

@@ -2,8 +2,16 @@
 
 const MOST_NEIGHBOURS = 12;
 
+/** The values that pass through memory on their way from this node or to it. */
+function crossingsAt(node, history) {
+  const own = new Set(history.fusions);
+  const { stage } = node.owner;
+  const isThis = (link) => link && counterpart(linked(link), stage) === node;
+  return crossings.filter((crossing) => isThis(crossing.value) || (own.has(crossing.fusion) && crossing.users.some(isThis)));
+}
+
 function inspect(node) {
-  const keys = aliases(node.key);
+  const history = historyOf(node);
   const section = (title, ...content) => content.flat(Infinity).some(Boolean) && [element("h3", {}, title), content];
   const row = (...content) => element("div", {}, content);
   const neighbours = (nodes) => [
@@ -13,12 +21,13 @@ function inspect(node) {
   const original = counterpart(node, stages[0]);
   const place = original?.line && `${data.file}:${original.line}`;
   const callees = node.callees.map((number) => node.owner.stage.functions[number]);
-  const rules = new Set(lookUp(rewritesByNode, keys).map((step) => step.rule));
-  const homes = [...grouped(lookUp(fusionsByNode, keys), (fusion) => [fusion.kernel])];
+  const homes = [...grouped(history.fusions, (fusion) => [fusion.kernel])];
+  const unfused = crossingsAt(node, history);
 
   function home([name, launches]) {
-    const isStored = launches.some((x) => keys.includes(x.name) || x.stored.some((stored) => keys.includes(stored)));
-    return [row(kernelLink(name), faint(isStored ? " writes it to memory" : " never stores it")), kernels.has(name) && scheduleOf(kernels.get(name), false)];
+    const fate = launches.some((fusion) => history.storing.has(fusion)) ? " writes it to memory" : " never stores it";
+    const kernel = kernels.get(name);
+    return [row(kernelLink(name), faint(kernel?.runsAtLoad ? " runs once, when it is loaded" : fate)), kernel && scheduleOf(kernel, false)];
   }
   return [
     element("div", { class: "title" }, `%${node.name}`, element("button", { class: "quiet", "aria-label": "Close", onclick: () => select(null) }, "×")),
@@ -27,11 +36,11 @@ function inspect(node) {
     chips(["Graph", "Stages"].filter((view) => view !== state.view).map((view) => element("button", { onclick: () => reveal(node, view) }, `Show in ${view.toLowerCase()}`))),
     section("Source", node.source !== place && node.source && row(mono(node.source)), place && row(mono(faint(place))), original?.quote && element("pre", { class: "wrapped" }, original.quote)),
     section("Kernel", homes.slice(0, 3).map(home), homes.length > 3 && faint(`and ${homes.length - 3} more kernels`)),
-    section("Rules", [...rules].map((rule) => row(link(rule, () => update({ view: "Rules", rule }))))),
-    section("Became", (successors.get(node.key) ?? []).slice(0, 3).map(([, into, reason]) => row(nodeLink(into), faint(`, since ${reason}`)))),
+    section("Rules", history.rules.map((rule) => row(link(rule, () => update({ view: "Rules", rule }))))),
+    section("Became", history.became.map(({ into, reason }) => row(nodeLink(linked(into)), faint(`, since ${reason}`)))),
     section("Calls", callees.map((callee) => row(link(`@${callee.name}`, () => showFunction(callee))))),
     section("Operands", neighbours([...new Set(node.operands)])),
     section("Users", neighbours(node.users)),
-    section("Not fused by tensorglass", lookUp(refusalsByNode, keys).slice(0, 3).map((x) => element("p", { style: "margin-bottom: 6px" }, x.reason, faint(` (${inBytes(x.bytes)})`)))),
+    section("Not fused by tensorglass", unfused.slice(0, 3).map((x) => element("p", { style: "margin-bottom: 6px" }, x.reason, faint(` (${inBytes(x.bytes)})`)))),
   ];
 }

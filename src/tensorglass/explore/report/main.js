@@ -8,7 +8,7 @@ const VIEWS = {
   Memory: memoryView,
 };
 const MOST_RESULTS = 30;
-const state = { view: "Overview", stage: stages[0], selected: null, kernel: null, rule: null, timeline: 0, step: null };
+const state = { view: "Overview", stage: stages[0], selected: null, chosen: null, kernel: null, rule: null, timeline: 0, step: null };
 const [tabs, view, inspector, field, results] = ["tabs", "view", "inspector", "search", "results"].map((id) => document.getElementById(id));
 
 function refill(parent, ...content) {
@@ -36,20 +36,21 @@ function update(changes) {
 
 /** `isInPlace` is for a click on what is already in sight. */
 function select(node, isInPlace = false) {
-  state.selected = node ?? null;
+  state.selected = state.chosen = node ?? null;
   renderInspector();
   if (!state.repaint(isInPlace)) reveal(node, state.view);
 }
 
 function reveal(node, name) {
   graph.revealed = null;
-  update({ view: name, selected: node, stage: node.owner.stage });
+  update({ view: name, selected: node, chosen: node, stage: node.owner.stage });
 }
 
+/** The selection follows from the node that the user chose, so coming back to its stage finds that very node. */
 function stageSwitch() {
   function choose(number) {
     const stage = stages[number];
-    update({ stage, selected: (state.selected && counterpart(state.selected, stage)) ?? state.selected });
+    update({ stage, selected: counterpart(state.chosen, stage) ?? state.chosen });
   }
   return segments(stages.map((stage) => stage.name), state.stage.number, choose);
 }

@@ -1,34 +1,29 @@
 // The report's data as objects, and how a node of one stage leads to those of another.
+// The compiler's record of origins decides that. Nothing here goes by names.
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const text = (number) => data.texts[number];
 
 class Stage {
-  constructor({ name, functions }, number) {
-    Object.assign(this, { name, number, raw: functions });
+  constructor(raw, number) {
+    Object.assign(this, { name: raw.name, number, raw });
   }
 
   /** Each stage is decoded only when it is first shown. */
   get functions() {
-    return (this.decoded ??= this.raw.map((raw) => this.decode(raw)));
+    return (this.decoded ??= this.raw.functions.map((raw) => this.decode(raw)));
   }
 
   get nodes() {
     return (this.all ??= this.functions.flatMap((owner) => owner.nodes));
   }
 
-  /** A key is the name that a node has in the compiler. Parameters of fusions only repeat one, so they come last. */
-  withKey(key) {
-    const isInner = (node) => node.op === "parameter" && node.owner !== this.functions[0];
-    this.byKey ??= grouped([...this.nodes].sort((a, b) => isInner(a) - isInner(b)), (node) => [node.key]);
-    return this.byKey.get(key) ?? [];
-  }
-
   decode([name, rows, result, tree]) {
     const owner = { name: text(name), stage: this, nodes: [] };
-    for (const [name, op, type, operands, settings, source, callees, key, line, quote] of rows) {
-      const node = { owner, callees, line, index: owner.nodes.length, users: [] };
-      Object.assign(node, { name: text(name), op: text(op), type: text(type), key: text(key) });
+    this.count ??= 0;
+    for (const [name, op, type, operands, settings, source, callees, line, quote] of rows) {
+      const node = { owner, callees, line, index: owner.nodes.length, position: this.count++, users: [] };
+      Object.assign(node, { name: text(name), op: text(op), type: text(type) });
       Object.assign(node, { settings: text(settings), source: text(source), quote: text(quote) });
       node.operands = operands.map((position) => owner.nodes[position]);
       for (const operand of new Set(node.operands)) operand.users.push(node);
@@ -47,55 +42,59 @@ class Stage {
 const stages = data.stages.map((raw, number) => new Stage(raw, number));
 const kernels = new Map((data.kernels ?? []).map((kernel) => [kernel.name, kernel]));
 
-const rewrites = (data.rewrites ?? []).map((row) => {
-  const [rule, before, after, from, to] = row.slice(0, 5).map(text);
-  return { rule, before, after, from, to, built: row[5].map(text) };
-});
+/** A link is the number of a stage and a position among its nodes, or null. */
+const linked = (link) => (link ? stages[link[0]].nodes[link[1]] : undefined);
+
+/** How a node got into its stage. `source` is its earlier self or, if it was added, what it was made from. */
+function arrivalOf(node) {
+  const { stage } = node.owner;
+  const [source, status, cause] = stage.raw.arrivals?.[node.position] ?? [-1, 0, 0];
+  return { source: stages[stage.number - 1]?.nodes[source], status: text(status), cause: text(cause) };
+}
+
+/** What became of a node in the next stage. It has a `cause` if it was removed. */
+function departureOf(node) {
+  const { stage } = node.owner;
+  const [successor, cause] = stage.raw.departures?.[node.position] ?? [-1, 0];
+  return { successor: stages[stage.number + 1]?.nodes[successor], cause: text(cause) };
+}
+
+/** The node that stands for this one in another stage, if any does. */
+function counterpart(node, stage) {
+  while (node && node.owner.stage !== stage) {
+    node = node.owner.stage.number < stage.number ? departureOf(node).successor : arrivalOf(node).source;
+  }
+  return node;
+}
 
 const fusions = (data.fusions ?? []).map((raw) => {
-  const fusion = { ...raw, name: text(raw.name), kernel: text(raw.kernel) };
-  Object.assign(fusion, { nodes: raw.nodes.map(text), renamed: raw.renamed.map(text), stored: raw.stored.map(text) });
-  fusion.refused = raw.refused.map(([producer, consumer, reason, bytes]) => ({
-    producer: text(producer), consumer: text(consumer), reason: text(reason), bytes, fusion,
-  }));
+  const fusion = { ...raw, kernel: text(raw.kernel) };
+  fusion.crossings = raw.crossings.map((crossing) => ({ ...crossing, reason: text(crossing.reason), fusion }));
   return fusion;
 });
-
-const refusals = fusions.flatMap((fusion) => fusion.refused);
-const fusionsByNode = grouped(fusions, (fusion) => new Set([...fusion.nodes, ...fusion.renamed, fusion.name]));
 const fusionsByKernel = grouped(fusions, (fusion) => [fusion.kernel]);
-const rewritesByNode = grouped(rewrites, (step) => new Set([step.before, ...step.built]));
-const refusalsByNode = grouped(refusals, (refusal) => new Set([refusal.producer, refusal.consumer]));
+const crossings = fusions.flatMap((fusion) => fusion.crossings);
 
-const renamings = [
-  ...(data.merges ?? []).map((merge) => merge.map(text)),
-  ...rewrites.filter((x) => x.before !== x.after).map((x) => [x.before, x.after, `the rule ${x.rule} fired`]),
-];
-const successors = grouped(renamings, ([name]) => [name]);
+const firings = (data.firings ?? []).map((row) => {
+  const [rule, beforeName, beforeOp, afterName, afterOp] = row.slice(0, 5).map(text);
+  return { rule, beforeName, beforeOp, afterName, afterOp, before: row[5], after: row[6] };
+});
 
-/** The key, and those of the nodes that it gave way to. */
-function aliases(key) {
-  const found = new Set([key]);
-  for (const current of found) for (const [, into] of successors.get(current) ?? []) found.add(into);
-  return [...found];
+/** The fusions that do a node's work, those of them that store it, its rules, and the nodes that it became. */
+function historyOf(node) {
+  const [working, storing, rules, became] = node.owner.stage.raw.histories?.[node.position] ?? [[], [], [], []];
+  return {
+    fusions: working.map((number) => fusions[number]),
+    storing: new Set(storing.map((number) => fusions[number])),
+    rules: rules.map(text),
+    became: became.map(([into, reason]) => ({ into, reason: text(reason) })),
+  };
 }
 
-const lookUp = (index, keys) => [...new Set(keys.flatMap((key) => index.get(key) ?? []))];
-
-function counterpart(node, stage) {
-  if (node.owner.stage === stage) return node;
-  const keys = aliases(node.key);
-  const launches = lookUp(fusionsByNode, keys).map((fusion) => fusion.name);
-  return [...keys, ...launches].flatMap((key) => stage.withKey(key))[0];
-}
-
-/** In the earliest stage that has it, since that is nearest to what the user wrote. */
-function nodeNamed(name) {
-  for (const stage of stages) {
-    const found = stage.withKey(name)[0];
-    if (found) return found;
-  }
-  return stages[0].nodes.find((node) => node.name === name);
+/** A node of the input, as the statistics name it. */
+function inputNode(name, functionName) {
+  const owners = stages[0].functions.filter((owner) => [owner.name, undefined].includes(functionName));
+  return owners.flatMap((owner) => owner.nodes.find((node) => node.name === name) ?? [])[0];
 }
 
 /** The one number that a constant is, or repeats. */

@@ -1,6 +1,9 @@
 // The views that are cards and tables.
 
-const nodeLink = (name) => (name ? filled(link(`%${name}`, () => select(nodeNamed(name))), { title: name }, []) : "");
+const nodeLink = (node, name = node?.name) => (node ? filled(link(`%${name}`, () => select(node)), { title: name }, []) : name ? mono(`%${name}`) : "");
+const inputLink = (record) => nodeLink(inputNode(record.node, record.function), record.node);
+const launchCount = () => total([...kernels.values()], (kernel) => kernel.launches);
+const inLaunches = (count) => `${counted(count)} ${count === 1 ? "launch" : "launches"}`;
 const kernelLink = (name) => link(`@${name}`, () => showKernel(name));
 const sourceLabel = (source) => element("span", { class: "mono faint unbroken", title: source ?? "" }, fileName(source));
 const showKernel = (kernel) => update({ view: "Kernels", kernel });
@@ -16,54 +19,57 @@ function overview() {
     tile("Bytes moved", inBytes(stats.bytes_moved), "estimate, as it was read"),
     tile("Parameters", inBytes(stats.parameter_bytes), "inputs of the entry"),
     tile("Peak memory", inBytes(stats.peak_bytes), "estimate, as it was read"),
-    !data.obstacle && tile("Kernels", counted(kernels.size), `in ${counted(fusions.length)} ${fusions.length === 1 ? "launch" : "launches"}`),
+    !data.obstacle && tile("Kernels", counted(kernels.size), `in ${inLaunches(launchCount())}`),
   ];
   const costs = (x) => [inFlops(x.flops), inBytes(x.bytes)];
   return sheet(
     data.obstacle && element("div", { class: "notice wide" }, `tensorglass did not compile this program: ${data.obstacle}.`),
     element("div", { class: "tiles wide" }, tiles),
-    card("Heaviest nodes", table(["Node", "Op", "Source", " FLOPs", " Bytes"], stats.heaviest_nodes, (x) => [nodeLink(x.node), unbroken(x.op), sourceLabel(x.source), ...costs(x)])),
+    card("Heaviest nodes", table(["Node", "Op", "Source", " FLOPs", " Bytes"], stats.heaviest_nodes, (x) => [inputLink(x), unbroken(x.op), sourceLabel(x.source), ...costs(x)])),
     card("Ops", table(["Op", "", " Nodes"], ops, ([op, count]) => [link(op, () => search(op)), bar(count / ops[0][1]), counted(count)], 12)),
     card("Heaviest source lines", table(["Source", " Nodes", " FLOPs", " Bytes"], stats.heaviest_sources, (x) => [link(fileName(x.source), () => search(x.source)), counted(x.nodes), ...costs(x)])),
-    card("Largest parameters", table(["Node", "Type", " Bytes"], stats.parameters, (x) => [nodeLink(x.node), mono(clipped(x.type, 60)), inBytes(x.bytes)])),
+    card("Largest parameters", table(["Node", "Type", " Bytes"], stats.parameters, (x) => [inputLink(x), mono(clipped(x.type, 60)), inBytes(x.bytes)])),
     stats.collectives.length > 0 && wide(card("Collectives", table(["Op", " Nodes", " Runs", " Bytes from one device"], stats.collectives, (x) => [x.op, x.nodes, counted(x.runs), inBytes(x.bytes)]))),
     wide(card("How far to trust these figures", stats.notes.map((note) => paragraph(note)))),
   );
 }
 
+/** The slowest first or, without a profile, the one with the most work. */
 function kernelRows() {
-  return [...kernels.values()].map((kernel) => {
-    const launches = fusionsByKernel.get(kernel.name) ?? [];
-    const each = launches[0] ?? { flops: 0, bytes: 0 };
-    const timings = data.profile?.kernels ?? {};
-    const [calls, seconds] = Object.hasOwn(timings, kernel.name) ? timings[kernel.name] : [launches.length, 0];
-    return { kernel, each, calls, seconds, weight: data.profile ? seconds : calls * (each.flops + 10 * each.bytes) };
-  }).sort((a, b) => b.weight - a.weight);
+  const weightOf = (kernel) => (data.profile ? kernel.seconds : kernel.launches * (kernel.flops + 10 * kernel.bytes));
+  return [...kernels.values()].map((kernel) => ({ kernel, weight: weightOf(kernel) })).sort((a, b) => b.weight - a.weight);
 }
 
-function againstLimits({ each, calls, seconds }) {
-  const shares = [each.flops / data.profile.flops, each.bytes / data.profile.bandwidth].map((time) => (time * calls) / seconds);
-  const share = Math.max(...shares);
-  return seconds ? [`${Math.round(100 * share)}%`, faint(share === shares[0] ? " of peak" : " of bandwidth")] : "";
-}
+const againstLimits = ({ limit, shareOfLimit }) => limit && [`${Math.round(100 * shareOfLimit)}%`, faint(` of ${limit}`)];
 
 function kernelsView() {
-  if (kernels.has(state.kernel)) return kernelView(kernels.get(state.kernel));
-  const [rows, { profile }] = [kernelRows(), data];
+  if (kernels.get(state.kernel)?.loops) return kernelView(kernels.get(state.kernel));
+  const rows = kernelRows();
+  const { profile } = data;
   const headings = ["Kernel", "Ops", "Result", " Launches", " FLOPs each", " Bytes each", ...(profile ? [" Time", "", " Against the limits"] : [""])];
-  const cells = (row) => [
-    kernelLink(row.kernel.name), clipped(row.kernel.ops.join(" "), 50), faint(clipped(row.kernel.result, 36)),
-    counted(row.calls), inFlops(row.each.flops), inBytes(row.each.bytes),
-    ...(profile ? [inSeconds(row.seconds), bar(row.weight / rows[0].weight), againstLimits(row)] : [bar(row.weight / rows[0].weight)]),
+
+  function cells({ kernel, weight }) {
+    const share = bar(weight / (rows[0].weight || 1));
+    const time = kernel.runsAtLoad ? faint("at load") : profile && inSeconds(kernel.seconds);
+    return [
+      kernel.loops ? kernelLink(kernel.name) : mono(kernel.name), clipped(kernel.ops.join(" "), 50), faint(clipped(kernel.result, 36)),
+      counted(kernel.launches), kernel.loops && inFlops(kernel.flops), kernel.loops && inBytes(kernel.bytes),
+      ...(profile ? [time, share, againstLimits(kernel)] : [time || share]),
+    ];
+  }
+
+  const notes = [
+    !profile && "Ranked by an estimate of their work, with each loop taken once. With --profile, they are timed. ",
+    rows.some((row) => row.kernel.runsAtLoad) && "A kernel that depends only on constants runs at load, and has no launches in a run.",
   ];
   return sheet(
     profile && wide(card(
-      `${inSeconds(total(Object.values(profile.kernels), ([, seconds]) => seconds))} in one run, on ${counted(profile.threads, "thread")}`,
-      paragraph(`This machine reached ${inFlops(profile.flops)}/s in f32, and ${inBytes(profile.bandwidth)}/s from memory. `,
-        "A larger dot took longer. A kernel whose data stays in a cache can lie above the slope."),
-      rooflineChart(rows, profile),
+      `${inSeconds(total(rows, (row) => row.kernel.seconds))} in one run, on ${counted(profile.threads, "thread")}`,
+      paragraph(`This machine reached ${inFlops(profile.flops)}/s in f32, ${inBytes(profile.bandwidths.at(-1)[1])}/s from memory, `,
+        `and ${inBytes(profile.bandwidths[0][1])}/s from its nearest cache. A kernel is held to the fastest level that its data fits in. A larger dot took longer.`),
+      rooflineChart(rows.map((row) => row.kernel), profile),
     )),
-    wide(card("Kernels", !profile && paragraph("Ranked by an estimate of their work. With --profile, they are timed."), table(headings, rows, cells))),
+    wide(card("Kernels", paragraph(notes), table(headings, rows, cells))),
   );
 }
 
@@ -77,12 +83,12 @@ function scheduleOf(kernel, withSteps) {
 function kernelView(kernel) {
   const launches = fusionsByKernel.get(kernel.name) ?? [];
   const listing = (id, lines) => element("pre", { id, class: "listing" }, lines.join("\n"));
-  const some = (names) => chips(names.slice(0, 24).map(nodeLink), names.length > 24 && faint(`and ${names.length - 24} more`));
+  const some = (links) => chips(links.slice(0, 24).map((each) => nodeLink(linked(each))), links.length > 24 && faint(`and ${links.length - 24} more`));
   return [
     element("div", { class: "toolbar" }, element("button", { onclick: () => showKernel(null) }, "← All kernels"), mono(`@${kernel.name}`), faint(kernel.result)),
     sheet(
       card("Schedule: loops from the outermost, and the steps to them", kernel.schedule.length ? scheduleOf(kernel, true) : faint("It was written as loops.")),
-      card("Nodes, in order", some(launches[0]?.nodes ?? []), element("h3", {}, "Launched for"), some(launches.map((launch) => launch.name))),
+      card("Nodes, in order", some(launches[0]?.nodes ?? []), element("h3", {}, "Launched for"), some(launches.map((launch) => launch.node))),
       card("Loops", listing("loops", kernel.loops)),
       card("Assembly", listing("assembly", kernel.assembly)),
     ),
@@ -90,13 +96,16 @@ function kernelView(kernel) {
 }
 
 function rulesView() {
-  const byRule = [...grouped(rewrites, (step) => [step.rule])].sort(([, a], [, b]) => b.length - a.length);
+  const byRule = [...grouped(firings, (step) => [step.rule])].sort(([, a], [, b]) => b.length - a.length);
   const [chosen, steps] = byRule.find(([rule]) => rule === state.rule) ?? byRule[0] ?? ["", []];
   const summary = ([rule, fired]) => {
     const [label, pattern] = data.rules[rule];
     return [link(rule, () => update({ rule })), chip(label, label), mono(faint(clipped(pattern, 90))), bar(fired.length / byRule[0][1].length), counted(fired.length)];
   };
-  const firing = (step) => [nodeLink(step.before), step.from, step.before === step.after ? step.to : [step.to, " ", nodeLink(step.after)]];
+  const firing = (step) => [
+    nodeLink(linked(step.before), step.beforeName), step.beforeOp,
+    [step.afterOp, step.afterName !== step.beforeName && [" ", nodeLink(linked(step.after), step.afterName)]],
+  ];
   return sheet(
     wide(card("Rules that fired", chosen ? table(["Rule", "Label", "Pattern", "", " Times"], byRule, summary) : faint("No rule found anything to simplify."))),
     chosen && wide(card(`Where ${chosen} fired`, table(["Node", "Was", "Became"], steps, firing))),
@@ -104,18 +113,19 @@ function rulesView() {
 }
 
 function fusionView() {
-  const cells = (x) => [inBytes(x.bytes), nodeLink(x.producer), nodeLink(x.consumer), x.reason];
+  const cells = (x) => [inBytes(x.bytes), nodeLink(linked(x.value)), chips(x.users.map((user) => nodeLink(linked(user)))), x.reason];
   return sheet(
     element(
       "div", { class: "tiles wide" },
-      tile("Edges fused", counted(total(fusions, (fusion) => fusion.fused)), "inside a kernel"),
-      tile("Edges not fused", counted(refusals.length), "through memory"),
-      tile("Launches", counted(fusions.length), `of ${counted(kernels.size, "kernel")}`),
+      tile("Edges fused", counted(total(fusions, (fusion) => fusion.fusedEdges)), "inside a kernel"),
+      tile("Values not fused", counted(crossings.length), "from one kernel to another"),
+      tile("Launches", counted(launchCount()), `of ${counted(kernels.size, "kernel")}`),
     ),
     wide(card(
       "Why these were not fused",
-      paragraph("These are the decisions of tensorglass's own compiler, not of XLA's. The cost is that of writing the value and reading it again."),
-      table([" Cost", "From", "To", "Reason"], refusals.toSorted((a, b) => b.bytes - a.bytes), cells),
+      paragraph("These are the decisions of tensorglass's own compiler, not of XLA's. ",
+        "A value counts once for each kernel that reads it. The cost is that of reading it, and of writing it if nothing else needs it."),
+      table([" Cost", "From", "To", "Reason"], crossings.toSorted((a, b) => b.bytes - a.bytes), cells),
     )),
   );
 }
@@ -126,8 +136,8 @@ function memoryView() {
   const peak = levels.indexOf(greatest(levels));
   const step = state.step ?? peak;
   const live = buffers.filter(([, , , first, last]) => first <= step && step <= last);
-  const cells = ([name, type, bytes, , , role, source]) => [
-    inBytes(bytes), bar(bytes / live[0][2]), chip(text(role), text(role)), nodeLink(text(name)), mono(withoutLayout(text(type))), sourceLabel(text(source)),
+  const cells = ([maker, type, bytes, , , role, source]) => [
+    inBytes(bytes), bar(bytes / live[0][2]), chip(text(role), text(role)), nodeLink(linked(maker)), mono(withoutLayout(text(type))), sourceLabel(text(source)),
   ];
   const choose = (number) => update({ timeline: number, step: null });
   const shares = Object.entries(lasting).map(([role, heights]) => [role, heights[step]]);
@@ -138,7 +148,7 @@ function memoryView() {
     sheet(
       wide(card(`Peak: ${inBytes(levels[peak])}, ${isExact ? "exact" : "an estimate"}`, legend, timelineChart(timeline, step, (at) => update({ step: at })))),
       wide(card(
-        [`${inBytes(levels[step])} are live ${step === peak ? "at the peak" : `at step ${counted(step)}`}`, text(steps[step]) && [", while it runs ", nodeLink(text(steps[step]))]],
+        [`${inBytes(levels[step])} are live ${step === peak ? "at the peak" : `at step ${counted(step)}`}`, steps[step] && [", while it runs ", nodeLink(linked(steps[step]))]],
         table([" Bytes", "", "Role", "Made by", "Type", "Source"], live, cells),
       )),
     ),

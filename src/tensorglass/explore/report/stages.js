@@ -1,6 +1,5 @@
-// Each stage beside the one before it, with nodes of the same name on one row.
+// Each stage beside the one before it: a node is on one row with its own earlier self, and with the cause of any change.
 
-const essence = (node) => [node.op, withoutLayout(node.type), node.settings, ...node.operands.map((x) => x.key)].join();
 let showsOnlyChanges = false;
 
 function alignedRows(before, after) {
@@ -10,12 +9,10 @@ function alignedRows(before, after) {
   for (const owner of after.functions) {
     rows.push({ heading: owner, isNew: !earlier.has(owner.name), extra: [] });
     for (const right of owner.nodes) {
-      const isInner = right.op === "parameter" && owner !== after.functions[0];
-      const alike = before?.withKey(right.key) ?? [];
-      const left = alike.find((x) => x.owner.name === owner.name) ?? (isInner ? undefined : alike[0]);
-      const kind = !before ? "" : !left ? "added" : essence(left) === essence(right) ? "" : "changed";
-      rows.push({ left, right, kind, extra: [] });
-      if (left && !rowOf.has(left)) rowOf.set(left, rows.at(-1));
+      const { source, status, cause } = arrivalOf(right);
+      const left = status === "added" ? undefined : source;
+      rows.push({ left, right, kind: status, cause, extra: [] });
+      if (left) rowOf.set(left, rows.at(-1));
     }
   }
   // What is gone goes after the last node before it that stayed.
@@ -23,10 +20,13 @@ function alignedRows(before, after) {
   const headings = new Map(rows.filter((row) => row.heading).map((row) => [row.heading.name, row]));
   for (const owner of before?.functions ?? []) {
     let last = headings.get(owner.name);
-    if (!last) (last = gone).extra.push({ heading: owner, isGone: true });
+    if (!last) {
+      last = gone;
+      gone.extra.push({ heading: owner, isGone: true });
+    }
     for (const left of owner.nodes) {
       if (rowOf.has(left)) last = rowOf.get(left);
-      else last.extra.push({ left, kind: "removed" });
+      else last.extra.push({ left, kind: "removed", cause: departureOf(left).cause });
     }
   }
   const rest = gone.extra.filter((row, at) => !row.heading || gone.extra[at + 1]?.left);
@@ -49,7 +49,9 @@ function stagesView() {
     const title = row.heading && `@${row.heading.name}`;
     const headings = [!row.isNew && title, !row.isGone && title].map((x) => element("div", { class: "heading" }, x));
     const cells = row.heading ? headings : [cell(row, row.left), cell(row, row.right)];
-    return element("div", { class: "pair" }, before ? cells : filled(cells[1], { style: "grid-column: 1 / -1" }, []));
+    if (!before) return element("div", { class: "pair" }, filled(cells[1], { style: "grid-column: 1 / -1" }, []));
+    const cause = element("div", { class: row.heading ? "heading" : "cause faint", title: row.cause }, row.cause);
+    return element("div", { class: "pair" }, cells, cause);
   }
 
   const list = longList(rows.length, (at) => drawn(rows[at]), Math.max(0, rows.findIndex(holds)));
@@ -64,5 +66,6 @@ function stagesView() {
   }
   const filter = element("label", {}, element("input", { type: "checkbox", checked: showsOnlyChanges ? "" : undefined, onchange }), " Only changes");
   const heads = [before, after].filter(Boolean).map((x) => element("div", {}, x.name, faint(`  ${counted(x.nodes.length, "node")}`)));
+  if (before) heads.push(element("div", {}, "Pass or rule"));
   return [element("div", { class: "toolbar" }, stageSwitch(), before && [counts, filter]), element("div", { class: "pair heads" }, heads), list];
 }

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.compiler import Compilation
 from tensorglass.explore.rule_check.cases import (
     Case,
     as_it_stands,
@@ -32,8 +31,10 @@ from tensorglass.ir.types import TensorType, is_generic, is_plain, tensors_in
 from tensorglass.ir.values import arrays_in
 from tensorglass.matching.matches import find, users_in
 from tensorglass.matching.nearest import explain
-from tensorglass.matching.rules import Label, Rule
-from tensorglass.passes.rewrite import permitted, typed
+from tensorglass.matching.rules import Label, Rule, permitted
+from tensorglass.passes.rewrite import typed
+from tensorglass.runtime.dispatch import signature_of
+from tensorglass.runtime.programs import compile
 from tensorglass.runtime.signature import assemble
 
 _MOST_CASES = 40
@@ -208,22 +209,23 @@ class _Trial:
 
     def _search_in(self, case: Case, trials: int) -> Failure | None:
         try:
-            before, after = (Compilation(module).interpreted for module in (case.before, case.after))
+            before, after = (compile(module, "interpreter") for module in (case.before, case.after))
         except Error as error:
             raise _Untestable(error.message) from None
 
-        label, edges, inputs = self.rule.label, edges_of(case.before, case.after), before.signature.inputs
+        signature = signature_of(before.dispatcher.compilation)
+        label, edges, inputs = self.rule.label, edges_of(case.before, case.after), signature.inputs
 
         def outcome_on(tensors: Sequence[Array]) -> Counterexample:
             each = iter(tensors)
-            named = {name: assemble(node.type, each) for name, node in before.signature.parameters.items()}
+            named = {name: assemble(node.type, each) for name, node in signature.parameters.items()}
             results = (program(*named.values()) for program in (before, after))
             return Counterexample(
                 case.before, case.after, named, next(results), next(results), case.before.entry.location
             )
 
         def complaint_about(x: Counterexample) -> str | None:
-            return broken_promise(label, before.signature.module, list(x.inputs.values()), x.expected, x.actual)
+            return broken_promise(label, signature.module, list(x.inputs.values()), x.expected, x.actual)
 
         lost, is_compared = None, False
         for trial in range(trials if inputs else 1):

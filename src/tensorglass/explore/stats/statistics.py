@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tensorglass.codegen.assembly import Assembly
+from tensorglass.compiler import Compilation
 from tensorglass.explore.measures import Ruler
 from tensorglass.explore.stats import memory
 from tensorglass.explore.stats.costs import Costs, NodeCost, callee_named, callees_of
@@ -25,10 +26,7 @@ from tensorglass.ir.types import Type, is_generic, without_layouts
 from tensorglass.ir.units import in_bytes, in_flops
 from tensorglass.passes.legalize import target_of
 from tensorglass.passes.rewrite import typed
-from tensorglass.runtime.devices import DeviceProgram
-from tensorglass.runtime.native import NativeProgram
 from tensorglass.runtime.programs import Program
-from tensorglass.runtime.versions import VersionedProgram
 
 Record = dict[str, Any]
 
@@ -94,14 +92,8 @@ def stats(subject: Module | Program, *, sizes: Mapping[str, int] | None = None, 
         if not (isinstance(number, Integral) and number >= 0):
             raise Error(f"{name} must be a whole number that is not negative, not {number!r}")
     sizes = {name: int(number) for name, number in (sizes or {}).items()}
-    subject = subject.inner if isinstance(subject, DeviceProgram) else subject
-    if isinstance(subject, VersionedProgram):
-        known = {symbol: Ruler(sizes).size(symbol.size) for symbol in subject.signature.symbols}
-        subject, sizes = subject.compile(known), {x: n for x, n in sizes.items() if x not in map(str, known)}
-    if isinstance(subject, NativeProgram):
-        return Survey(subject.details.fused, sizes, subject.details.assembly, subject.threads).stats(top)
     if isinstance(subject, Program):
-        raise Error("stats takes a module, or a native program whose parameters have types and that is one region")
+        return survey_of(_compilation_at(subject, sizes), sizes).stats(top)
     checked = typed(subject)
     if any(is_generic(node.type) for node in checked.entry.parameters):
         raise Error(f"@{checked.entry_name} is generic, so its parameters need types here", checked.entry.location)
@@ -116,6 +108,26 @@ class Row(NamedTuple):
     runs: int
     flops: int
     bytes_moved: int
+
+
+def _compilation_at(program: Program, sizes: Mapping[str, int]) -> Compilation:
+    """The compilation of the code that a program runs at these sizes."""
+    dispatcher, code = program.dispatcher, None
+    if dispatcher.instance and dispatcher.device:
+        ruler = Ruler(sizes)
+        code = dispatcher.code_at({symbol: ruler.size(symbol.size) for symbol in dispatcher.instance.signature.symbols})
+    if not code:
+        raise Error("stats takes a module, or a native program whose parameters have types and that is one region")
+    return code.compilation
+
+
+def survey_of(compilation: Compilation, sizes: Mapping[str, int]) -> "Survey":
+    """The survey of a compiled program. Of `sizes`, those that its version has fixed are already in its types."""
+    assembly = compilation.assembly
+    of_inputs = {str(symbol) for node in compilation.input.entry.parameters for symbol in symbols_in(node.type)}
+    fixed = of_inputs - set(map(str, assembly.symbols))
+    still_open = {name: size for name, size in sizes.items() if name not in fixed}
+    return Survey(compilation.stage("fused"), still_open, assembly, compilation.options.threads)
 
 
 class Survey:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorglass.explore.lineage import no_such_node
+from tensorglass.explore.lineage.locating import no_such_node
 from tensorglass.formats.files import explaining, load, read_text
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location

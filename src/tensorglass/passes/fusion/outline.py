@@ -1,45 +1,35 @@
 """Turning each group of nodes into a `fusion` node and a function, which will become one kernel."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorglass.ir.attributes import Reference
-from tensorglass.ir.errors import Refusal
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter
+from tensorglass.ir.origins import as_part, as_value
 from tensorglass.passes.control_flow import control_functions, separate_roles
+from tensorglass.passes.fusion.decisions import Decision
 from tensorglass.passes.fusion.grouping import Group, Grouping, KeepsAlone
 from tensorglass.passes.fusion.roots import updated_operands
 from tensorglass.primitives import OPS
 from tensorglass.tracing import graph
 
-
-@dataclass(frozen=True)
-class Decision:
-    """What became of one edge. A consumer that is computed in several kernels has one in each."""
-
-    producer: Node
-    consumer: Node
-    kernel: str
-    """The consumer's."""
-    refusal: Refusal | None
-    """Why the producer is in another kernel, or None if the two were fused."""
+_PASS = "fuse"
 
 
-def fuse(module: Module, keeps_alone: KeepsAlone = lambda node: None) -> tuple[Module, list[Decision]]:
+def outline_fusions(module: Module, keeps_alone: KeepsAlone) -> tuple[Module, list[Decision]]:
+    """The module with a `fusion` for each group of nodes, and what was decided for each edge."""
     module = separate_roles(module)
-    functions, decisions, names = dict(module.functions), list[Decision](), module.fresh_names()
-    for function in map(_with_distinct_names, control_functions(module)):
+    functions, fresh = dict(module.functions), module.fresh_names().fresh
+    decisions: list[Decision] = []
+    for original in control_functions(module):
+        function = original.with_body(original.parameters, original.result, original.nodes)  # without dead code
         groups = Grouping(function, module, keeps_alone).groups
-        named = {x: names.fresh(f"{x.roots[0].op}_kernel".replace("-", "_")) for x in groups if x.nests}
-        functions.update({made.name: made for made in _outline(function, groups, named)})
-        decisions += [Decision(*edge, named[x], refusal) for x in named for edge, refusal in x.edges.items()]
+        names = {group: fresh(f"{group.roots[0].op}_kernel".replace("-", "_")) for group in groups if group.nests}
+        functions.update({made.name: made for made in _outline(function, groups, names)})
+        for group, name in names.items():
+            decisions += [Decision(*edge, name, refusal) for edge, refusal in group.edges.items()]
     return replace(module, functions=functions), decisions
-
-
-def _with_distinct_names(function: Function) -> Function:
-    names = iter([function.names[node] for node in function.nodes])
-    return function.rebuilt(lambda node: replace(node, name=next(names)))
 
 
 def _outline(function: Function, groups: list[Group], names: dict[Group, str]) -> Iterator[Function]:
@@ -70,6 +60,7 @@ def _callee(name: str, group: Group, results: list[Node]) -> tuple[Function, lis
 
     def new_parameter(operand: Node) -> Node:
         made = parameter(len(operands), operand.type, operand.name, operand.location)
+        made = replace(made, origin=as_value(operand.origin, _PASS))
         operands[made] = operand
         return made
 
@@ -91,12 +82,16 @@ def _call(callee: Function, operands: list[Node], group: Group) -> Node:
     attributes = {"calls": Reference(callee.name), "nests": nests}
     if group.rows is not None:
         attributes["rows"] = (group.rows,)
-    name = callee.result.name or callee.name
-    return Node("fusion", tuple(operands), attributes, callee.result.type, name, callee.location)
+    result = callee.result
+    origin = as_value(result.origin, _PASS) or as_part(group.roots[0].origin, _PASS)  # a tuple of results has none
+    return Node("fusion", tuple(operands), attributes, result.type, result.name or callee.name, callee.location, origin)
 
 
 def _taken_from(call: Node, results: list[Node]) -> dict[Node, Node]:
     if len(results) == 1:
         return {results[0]: call}
     parts = zip(results, graph.unpack(call), strict=True)
-    return {root: replace(part, name=root.name, location=root.location) for root, part in parts}
+    return {
+        root: replace(part, name=root.name, location=root.location, origin=as_value(root.origin, _PASS))
+        for root, part in parts
+    }

@@ -10,9 +10,7 @@ from tensorglass.ir.errors import Refusal
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import estimate
-from tensorglass.matching.rewriting import Step, rewrite
-from tensorglass.matching.rules import Label, rule
-from tensorglass.passes.cse import cse
+from tensorglass.matching.rules import Label, Rule, rule
 from tensorglass.passes.fusion.roots import MOST_GROWTH, constant_bytes
 from tensorglass.passes.licm import loop_bodies, unchanged
 from tensorglass.primitives.context import OpContext, other_axes
@@ -22,7 +20,8 @@ from tensorglass.tracing import graph
 _FEWEST_ELEMENTS = 1024
 
 
-def pack_weights(module: Module, panel_bytes: int) -> tuple[Module, list[Step]]:
+def packing_rule(module: Module, panel_bytes: int) -> Rule:
+    """The rule that packs the weights of this module, for register tiles of this width."""
     # For a loop, what it never changes is as good as a constant.
     constants = {node: size for body in loop_bodies(module) for node, size in unchanged(body).items()}
     seen: set[Node] = set()
@@ -43,8 +42,7 @@ def pack_weights(module: Module, panel_bytes: int) -> tuple[Module, list[Step]]:
             return Refusal("its weights do not fill panels")
         return replace(node, operands=(x, _packed(weights, columns, inside, width)))
 
-    module, steps = rewrite(module, [pack_constant_weights], once=True)
-    return cse(module) if steps else module, steps
+    return pack_constant_weights
 
 
 def _order_of_use(ctx: OpContext) -> list[int | None]:

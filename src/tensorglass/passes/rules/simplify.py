@@ -6,13 +6,16 @@ from typing import Any
 from tensorglass.ir import sizes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.errors import Refusal
+from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import TensorType
 from tensorglass.matching.node_patterns import op
 from tensorglass.matching.patterns import Pattern, any_of, satisfies
 from tensorglass.matching.rules import Label, rule
-from tensorglass.passes.rules import canonicalize, constant_folding, decompose, layouts
+from tensorglass.passes.options import Options
+from tensorglass.passes.rules import constant_folding
 from tensorglass.passes.rules.constant_folding import uniform_value
+from tensorglass.passes.trace import Trace
 from tensorglass.primitives import OPS, scalar
 from tensorglass.primitives.context import OpContext, pick
 from tensorglass.primitives.elementwise.definition import computable
@@ -159,5 +162,8 @@ GENERAL_RULES = (
     merge_broadcasts,
     move_repeated_scalar,
 )
-RULES = (*GENERAL_RULES, *decompose.RULES, *canonicalize.RULES, *layouts.RULES)
-"""Those that are added here suit only our own kernels."""
+"""The rules that any compiler would want. `tensorglass.rewrite` applies these by default."""
+
+
+def simplify(module: Module, options: Options, trace: Trace) -> Module:
+    return trace.rewrite(module, GENERAL_RULES, options)

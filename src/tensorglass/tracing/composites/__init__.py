@@ -1,5 +1,5 @@
-"""Composites: ops that are defined by their decomposition into others, which both back ends run."""
+"""Composites: ops that are defined by their decomposition into others."""
 
-from tensorglass.tracing.composites import layouts, normalisation, plumbing, random_bits, scaled
+from tensorglass.tracing.composites import layers, layouts, normalisation, plumbing, random_bits, scaled
 
-__all__ = ["layouts", "normalisation", "plumbing", "random_bits", "scaled"]
+__all__ = ["layers", "layouts", "normalisation", "plumbing", "random_bits", "scaled"]

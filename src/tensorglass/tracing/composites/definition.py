@@ -1,10 +1,15 @@
-"""How a composite is defined."""
+"""How a composite is defined: by its decomposition, which is its meaning and its fallback.
+
+A composite is an op like any other, so `OPS` is their one registry. It stays whole until the pass `decompose`. If its
+record also has loops of its own, and a category to go with them, a back end may keep it and schedule it whole.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensorglass.ir.nodes import Node
+from tensorglass.ir.nodes import Function, Node, parameter
 from tensorglass.ir.types import Type
+from tensorglass.primitives.attributes import Attribute, Form
 from tensorglass.primitives.context import Evaluation, OpContext
 from tensorglass.primitives.op import Category, define
 from tensorglass.tracing.tracer import Traced, Tracer
@@ -12,8 +17,13 @@ from tensorglass.tracing.tracer import Traced, Tracer
 Decomposition = TypeVar("Decomposition", bound=Callable[..., Traced | Sequence[Traced]])
 """From an `OpContext` and the traced operands to the result. A sequence of results makes a tuple."""
 
+WRITTEN = {"written": Attribute(Form.FUNCTION, None)}
+"""The attribute of a composite that rules recognise: a function with the nodes that spelled it out."""
 
-def composite(name: str, doc: str, **fields: Any) -> Callable[[Decomposition], Decomposition]:
+
+def composite(
+    name: str, doc: str, category: Category = Category.COMPOSITE, **fields: Any
+) -> Callable[[Decomposition], Decomposition]:
     """A decorator that defines an op by its decomposition, which is also its type rule unless `infer` is given."""
 
     def defined_by(decomposition: Decomposition) -> Decomposition:
@@ -25,11 +35,14 @@ def composite(name: str, doc: str, **fields: Any) -> Callable[[Decomposition], D
             ctx.need(all(ctx.tensors), "tensors")
             return decompose(ctx, *ctx.node.operands).type
 
-        define(name, doc, Category.COMPOSITE, **{"infer": infer, **fields}, decompose=decompose, reference=_unexpanded)
+        def reference(ctx: Evaluation, *values: Any) -> Any:
+            if "written" in ctx.node.attributes:
+                return ctx.call(ctx["written"], *values)
+            parameters = [parameter(number, type) for number, type in enumerate(ctx.types)]
+            result = decompose(ctx, *parameters)
+            return ctx.call(Function(name, (), (), result).with_body(parameters, result), *values)
+
+        define(name, doc, category, **{"infer": infer, **fields}, decompose=decompose, reference=reference)
         return decomposition
 
     return defined_by
-
-
-def _unexpanded(ctx: Evaluation, *values: Any) -> None:
-    raise AssertionError(f"{ctx.op.name} is expanded before it is run")

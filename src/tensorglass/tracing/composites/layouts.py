@@ -21,7 +21,11 @@ def _major_to_minor(ctx: OpContext, type: TensorType) -> tuple[int, ...]:
 
 
 @composite(
-    "bitcast", "The same memory, read with another shape, layout or dtype.", arity=1, infer=lambda ctx: ctx.declared
+    "bitcast",
+    "The same memory, read with another shape, layout or dtype.",
+    arity=1,
+    infer=lambda ctx: ctx.declared,
+    decomposes_early=True,
 )
 def _bitcast(ctx: OpContext, x: Traced) -> Traced:
     (source,) = ctx.tensors

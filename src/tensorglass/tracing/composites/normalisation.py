@@ -1,5 +1,7 @@
 """HLO's three ops for batch normalisation."""
 
+from typing import Any
+
 from tensorglass.ir.dtypes import Kind
 from tensorglass.primitives.attributes import INTEGER, Attribute, Form
 from tensorglass.primitives.context import OpContext, other_axes
@@ -7,7 +9,10 @@ from tensorglass.tracing.composites.definition import composite
 from tensorglass.tracing.library.normalisation import batch_moments, batch_norm, for_channels, inverse_deviation
 from tensorglass.tracing.tracer import Traced
 
-_FIELDS = {"attributes": {"epsilon": Attribute(Form.NUMBER), "feature_index": INTEGER}, "kinds": Kind.FLOAT}
+_FIELDS: dict[str, Any] = {
+    "attributes": {"epsilon": Attribute(Form.NUMBER), "feature_index": INTEGER},
+    "kinds": Kind.FLOAT,
+}
 
 
 def _feature_axis(ctx: OpContext, x: Traced, *per_feature: Traced) -> int:

@@ -110,6 +110,7 @@ def _bits_type(ctx: OpContext) -> Type:
     kinds=Kind.INTEGER | Kind.FLOAT,
     attributes={"algorithm": Attribute(Form.WORD, choices=("rng_default", "rng_three_fry", "rng_philox"))},
     infer=_bits_type,
+    decomposes_early=True,
 )
 def _random_bits(ctx: OpContext, state: Traced) -> Traced | list[Traced]:
     returns_state = bool(ctx.declared.parts)

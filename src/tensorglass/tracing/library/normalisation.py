@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorglass.ir.errors import Error
 from tensorglass.primitives.context import other_axes
 from tensorglass.tracing.library.maths import wide_float
@@ -16,6 +18,8 @@ def inverse_deviation(variance: Traced, epsilon: float) -> Traced:
 
 def standardize(x: Traced, axes: Sequence[int], epsilon: float) -> Traced:
     """(x - mean) / sqrt(variance + epsilon) over the axes: layer, group or instance norm without the affine part."""
+    if x.tracer.keeps_composites and x.dtype.is_float:
+        return _composite("layer-norm", x, axes, epsilon)
     wide = wide_float(x)
     mean, variance = moments(wide, axes)
     factor = inverse_deviation(variance, epsilon)
@@ -24,9 +28,17 @@ def standardize(x: Traced, axes: Sequence[int], epsilon: float) -> Traced:
 
 def rms_normalize(x: Traced, axes: Sequence[int], epsilon: float) -> Traced:
     """x / sqrt(mean(x²) + epsilon) over the axes: RMS norm without the scale."""
+    if x.tracer.keeps_composites and x.dtype.is_float:
+        return _composite("rms-norm", x, axes, epsilon)
     wide = wide_float(x)
     mean_square = (wide * wide).mean(axes, keep=True)
     return (wide * inverse_deviation(mean_square, epsilon)).to(x.dtype)
+
+
+def _composite(op: str, x: Traced, axes: Sequence[int], epsilon: float) -> Traced:
+    rounded = np.array(epsilon, wide_float(x).dtype.numpy)
+    shortest = float(str(rounded))  # a spelling of the same number, such as 1e-05 for 9.999999747378752e-06
+    return x.primitive(op, dimensions=tuple(sorted(x.axes(axes))), epsilon=shortest)
 
 
 def statistics(x: Traced, axes: Sequence[int], epsilon: float) -> tuple[Traced, Traced]:

@@ -90,6 +90,8 @@ def softmax(x: Traced, axes: Sequence[int]) -> Traced:
     """exp(x) divided by its sum over the axes."""
     if has_empty_axis(x, axes):
         return x
+    if x.tracer.keeps_composites and x.dtype.is_float:
+        return x.primitive("softmax", dimensions=tuple(sorted(x.axes(axes))))
     weights = _less_maximum(x, axes).apply("exponential")
     return (weights / weights.sum(axes, keep=True)).to(x.dtype)
 
@@ -98,6 +100,8 @@ def log_softmax(x: Traced, axes: Sequence[int]) -> Traced:
     """log(softmax(x)), without underflow."""
     if has_empty_axis(x, axes):
         return x
+    if x.tracer.keeps_composites and x.dtype.is_float:
+        return x.primitive("log-softmax", dimensions=tuple(sorted(x.axes(axes))))
     shifted = _less_maximum(x, axes)
     return (shifted - _log_total_weight(shifted, axes)).to(x.dtype)
 

@@ -1,22 +1,23 @@
 """From what a caller passes to the values of a program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorglass.infer.shapes import Input
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nodes import Node
+from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.types import DataType, TensorType, TupleType, Type, without_layouts
 from tensorglass.ir.values import Data, Resident, fold, plainly_laid_out
-from tensorglass.runtime.shapes import Input
 from tensorglass.tracing.surface import default_dtype
 
 _PYTHON_SCALARS = {bool: Kind.PRED, int: Kind.NUMBER, float: Kind.INEXACT, complex: Kind.COMPLEX}
+_MOST_LISTED = 8
 _Item = tuple[str, Type, Any]
 
 
@@ -91,3 +92,16 @@ def type_of(name: str, value: Any, location: Location | None) -> Type:
     if array.dtype not in dtypes.FROM_NUMPY:
         raise Error(f"%{name} has no type, so it takes only arrays, numbers and tuples of them", location)
     return TensorType(dtypes.FROM_NUMPY[array.dtype], array.shape)
+
+
+def call_error(entry: Function, cause: str) -> Error:
+    """An error about a call, with a note that lists the inputs."""
+    takes = abridged(f"%{entry.names[node]}: {without_layouts(node.type)}" for node in entry.parameters)
+    return Error(cause, entry.location, [f"the inputs are {takes}"] if takes else [])
+
+
+def abridged(items: Iterable[str]) -> str:
+    """The first few items, and how many more there are."""
+    items = list(items)
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

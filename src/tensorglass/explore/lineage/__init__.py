@@ -1,0 +1,1 @@
+"""Following nodes through the compiler by their origins, for `why`, `draw` and `report`."""

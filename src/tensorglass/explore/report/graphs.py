@@ -1,0 +1,166 @@
+"""The report's stages: the functions of each, and the links that lead a node from one stage to the next."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from tensorglass.compiler import STAGES
+from tensorglass.explore.lineage.changes import StageChanges
+from tensorglass.explore.lineage.lineage import Lineage
+from tensorglass.explore.report.texts import Texts
+from tensorglass.explore.scopes import Group, fold
+from tensorglass.explore.stats.costs import callees_of
+from tensorglass.formats.tg.spelling import attribute_texts
+from tensorglass.ir.attributes import Verbatim
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nodes import Function, Node
+from tensorglass.ir.origins import Origin
+from tensorglass.matching.faults import shown
+from tensorglass.runtime.profiles import in_region
+
+_MOST_QUOTED = 50_000
+"""In nodes. A larger report would take too long to open if it also held each line of the input."""
+_NONE = -1
+
+NodeLink = tuple[int, int] | None
+"""The number of a stage, and the position of a node among all of that stage."""
+
+
+class Graphs:
+    """Every stage of a program, or only its input if it was not compiled."""
+
+    def __init__(self, lineage: Lineage, texts: Texts) -> None:
+        self._lineage, self._texts = lineage, texts
+        if lineage.obstacle:
+            self._modules = {"input": [lineage.module]}
+        else:
+            self._modules = {stage: lineage.modules_at(stage) for stage in STAGES}
+        self._positions = {stage: _positions_in(modules) for stage, modules in self._modules.items()}
+        self._first_seen: dict[Origin | Node, NodeLink] = {}
+        for number, positions in enumerate(self._positions.values()):
+            for node, position in positions.items():
+                self._first_seen.setdefault(node.origin or node, (number, position))
+
+    def link_to(self, node: Node | None) -> NodeLink:
+        """Where a node is first shown. A node that lived only inside a pass leads to the one that it was made from."""
+        if node is None:
+            return None
+        if node.origin is None:
+            return self._first_seen.get(node)
+        shown_ancestors = (self._first_seen.get(origin) for origin in node.origin.ancestry())
+        return next(filter(None, shown_ancestors), None)
+
+    def link_at(self, stage: str, node: Node) -> NodeLink:
+        return STAGES.index(stage), self._positions[stage][node]
+
+    def stages(self) -> list[dict[str, Any]]:
+        stages = [{"name": stage, "functions": self._functions(stage)} for stage in self._modules]
+        if self._lineage.obstacle:
+            return stages
+        for earlier, later in pairwise(stages):
+            self._link(earlier, later)
+        numbers = {placement: number for number, placement in enumerate(self._lineage.placements)}
+        for stage in stages:
+            stage["histories"] = [self._history(node, numbers) for node in self._positions[str(stage["name"])]]
+        return stages
+
+    # Links
+
+    def _link(self, earlier: dict[str, Any], later: dict[str, Any]) -> None:
+        changes = StageChanges(self._lineage, later["name"])
+        before, after = self._positions[earlier["name"]], self._positions[later["name"]]
+        departures = (changes.departures[node] for node in before)
+        earlier["departures"] = [
+            [after[each.successor] if each.successor else _NONE, self._texts(each.cause or "")] for each in departures
+        ]
+        arrivals = (changes.arrivals[node] for node in after)
+        later["arrivals"] = [
+            [before[each.source] if each.source else _NONE, *map(self._texts, (each.status, ", ".join(each.causes)))]
+            for each in arrivals
+        ]
+
+    def _history(self, node: Node, numbers: dict[Any, int]) -> list[Any]:
+        """The fusions that do a node's work, those that store it, its rules, and the nodes that it became."""
+        lineage = self._lineage
+        became = [[self.link_to(merge.into), self._texts(merge.reason)] for merge in lineage.merges_of(node)[:3]]
+        return [
+            [numbers[placement] for placement in lineage.placements_of(node)],
+            sorted(numbers[placement] for placement in lineage.storing(node)),
+            list(map(self._texts, lineage.rules_of(node))),
+            became,
+        ]
+
+    # Functions
+
+    def _functions(self, stage: str) -> list[Any]:
+        modules = self._modules[stage]
+        numbers = {function: number for number, (*_, function) in enumerate(_functions_in(modules))}
+        quoted = _lines_of(modules[0]) if stage == "input" else None
+        return [
+            self._function(in_region(function.name, region), function, module, numbers, quoted)
+            for region, module, function in _functions_in(modules)
+        ]
+
+    def _function(
+        self, name: str, function: Function, module: Module, numbers: dict[Function, int], quoted: list[str] | None
+    ) -> list[Any]:
+        texts = self._texts
+        positions = {node: number for number, node in enumerate(function.nodes)}
+
+        def row(node: Node) -> list[Any]:
+            source = self._lineage.source_of(node)
+            cells = [
+                texts(node.name or function.names[node]),
+                texts(node.op),
+                texts.of_type(node.type),
+                [positions[operand] for operand in node.operands],
+                texts(_settings(node)),
+                texts(source.without_column() if source else ""),
+                [numbers[callee] for callee in callees_of(node, module)],
+            ]
+            line = node.location.line if node.location else 0
+            if quoted is not None and line:
+                cells += [line, texts(quoted[line - 1].strip() if line <= len(quoted) else "")]
+            return cells
+
+        def tree(group: Group, title: str) -> list[Any]:
+            cells: list[Any] = [texts(title), texts(", ".join(group.main_ops())), positions[group.landmark()]]
+            for member in group.members:
+                if isinstance(member, Group):
+                    cells.append(tree(member, group.path_to(member) if title else member.title))
+                else:
+                    cells.append(positions[member])
+            return cells
+
+        return [texts(name), list(map(row, function.nodes)), positions[function.result], tree(fold(function), "")]
+
+
+def _functions_in(modules: Sequence[Module]) -> list[tuple[int, Module, Function]]:
+    """Each function with its module and the number of that, the entries first."""
+    every = [(region, module, each) for region, module in enumerate(modules) for each in module.functions.values()]
+    return sorted(every, key=lambda found: found[2] is not found[1].entry)
+
+
+def _positions_in(modules: Sequence[Module]) -> dict[Node, int]:
+    nodes = (node for *_, function in _functions_in(modules) for node in function.nodes)
+    return {node: position for position, node in enumerate(nodes)}
+
+
+def _lines_of(module: Module) -> list[str]:
+    place = module.entry.location
+    count = sum(len(function.nodes) for function in module.functions.values())
+    return place.source.split("\n") if place and count <= _MOST_QUOTED else []
+
+
+def _settings(node: Node) -> str:
+    """What follows the operands between a node's parentheses, without what only XLA or our own lowering reads."""
+    if node.op in ("constant", "literal"):
+        _, _, text = shown(Node(node.op, (), {"value": node.attributes["value"]})).partition(" = ")
+        return text.removeprefix("constant(").removesuffix(")")
+    if node.op == "parameter":
+        return str(node.attributes["number"])
+
+    def is_shown(name: str, value: Any) -> bool:
+        return name == "custom_call_target" or not (isinstance(value, Verbatim) or name == "nests")
+
+    return ", ".join(attribute_texts({name: value for name, value in node.attributes.items() if is_shown(name, value)}))

@@ -1,0 +1,99 @@
+"""Binding parameters of the entry to constants, and marking those that the caller donates."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tensorglass.importers.dialects import is_foreign
+from tensorglass.infer.arguments import Converter, call_error
+from tensorglass.infer.shapes import SizeSolver
+from tensorglass.ir.errors import Error
+from tensorglass.ir.modules import Module
+from tensorglass.ir.nodes import Node
+from tensorglass.ir.specialisation import specialise
+from tensorglass.ir.types import is_generic, is_plain
+from tensorglass.ir.values import map_arrays
+from tensorglass.passes.checking import check
+from tensorglass.passes.options import Options
+from tensorglass.passes.trace import Trace
+
+
+def bind(module: Module, options: Options, trace: Trace) -> Module:
+    """Settle the parameters that a call takes. They must all have types by now."""
+    entry = module.entry
+    if any(is_generic(node.type) for node in entry.parameters):
+        raise Error(f"@{entry.name} is generic, so its parameters need types here", entry.location)
+    if options.donate:
+        module = _with_donations(module, options.donate)
+    if not options.bind:
+        return module
+    module = _with_constants(module, options.bind)
+    return module if is_foreign(module) else check(module, options, trace)
+
+
+def own_copies(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of the values to bind, since the caller may go on to change its own."""
+    if not isinstance(values, Mapping):
+        raise Error(f"bind takes a mapping from names to values, not {type(values).__name__}")
+
+    def own(value: Any) -> Any:
+        if not hasattr(value, "__array__"):
+            return copy.deepcopy(value)
+        try:
+            return np.array(np.asarray(value), order="C")
+        except (TypeError, ValueError):
+            return value  # the pass refuses it, with the name and the type of its parameter
+
+    return {name: map_arrays(value, own) for name, value in values.items()}
+
+
+def _with_constants(module: Module, values: Mapping[str, Any]) -> Module:
+    """The named parameters become constants, and the symbolic sizes that they settle become numbers."""
+    entry = module.entry
+    parameters = {entry.names[node]: node for node in entry.parameters}
+    for name in values:
+        if name not in parameters or not is_plain(parameters[name].type):
+            raise call_error(entry, f"there is no input %{name} of tensors to bind")
+
+    converter = Converter(module)
+    data = {name: converter.value(name, parameters[name], value) for name, value in values.items()}
+    solver = SizeSolver([input for input, _ in converter.found])
+    settled = solver.solve([shape for _, shape in converter.found])
+    if settled and module.kernels:
+        symbol, kernel = next(iter(settled)), next(iter(module.kernels.values()))
+        raise Error(f"binding would settle the size {symbol} of a module with kernels", kernel.location)
+
+    new: dict[Node, Node] = {}
+    remaining: list[Node] = []
+    for name, node in parameters.items():
+        if name in data:
+            new[node] = replace(node, op="constant", attributes={"value": data[name]})
+        else:
+            new[node] = replace(node, attributes={**node.attributes, "number": len(remaining)})
+            remaining.append(new[node])
+    for node in entry.nodes:
+        if node not in new:
+            new[node] = node.with_operands(new[operand] for operand in node.operands)
+    bound = entry.with_body(remaining, new[entry.result], new.values())
+    module = replace(module, functions={**module.functions, entry.name: bound})
+    return specialise(module.pruned(), settled)
+
+
+def _with_donations(module: Module, donated: Iterable[str | int]) -> Module:
+    """Mark parameters of the entry, each given by its name or its position."""
+    entry = module.entry
+    parameters: dict[str | int, Node] = {}
+    for position, node in enumerate(entry.parameters):
+        parameters[position] = parameters[entry.names[node]] = node
+    for key in donated:
+        if not isinstance(key, str | int) or key not in parameters or not is_plain(parameters[key].type):
+            raise call_error(entry, f"there is no input {key!r} of tensors to donate")
+    chosen = {parameters[key] for key in donated}
+
+    def mark(node: Node) -> Node:
+        return replace(node, attributes={**node.attributes, "donated": True}) if node in chosen else node
+
+    return replace(module, functions={**module.functions, entry.name: entry.mapped(mark)})

@@ -11,7 +11,7 @@ from support import Compiled, assert_close, assert_identical, normal
 import tensorglass as tg
 from tensorglass import Tensor, View, ops
 from tensorglass.codegen.assembly import Assembly
-from tensorglass.kernels.memory.plans import Launch, plan
+from tensorglass.kernels.memory.plans import KernelLaunch, plan
 
 
 def test_views_and_arithmetic_are_one_kernel_and_no_copy(monkeypatch):
@@ -20,7 +20,7 @@ def test_views_and_arithmetic_are_one_kernel_and_no_copy(monkeypatch):
         patch.delattr(Assembly, "executable")  # so a schedule runs nothing
         (kernel,) = tensor.schedule()
     assert (kernel.loads, kernel.stores[0].views) == ((), (View((4, 3), (3, 1)),))
-    assert [type(action) for action in plan(Compiled(tensor.module()).kernels).actions] == [Launch]
+    assert [type(action) for action in plan(Compiled(tensor.module()).kernels).actions] == [KernelLaunch]
     assert_identical(tensor.numpy(), (np.arange(12, dtype=np.int32).reshape(3, 4).T[::-1] + 1) * 2)
     assert tensor.schedule() == []
 

@@ -17,7 +17,7 @@ import tensorglass as tg
 from tensorglass.codegen.cuda.backend import Cuda
 from tensorglass.explore.samples import random_inputs as sample_inputs
 from tensorglass.kernels.gpu import autoscheduler
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule
 from tensorglass.kernels.schedule.steps import Bind
 
 
@@ -117,8 +117,10 @@ def test_random_legal_schedules_give_the_same_results(seed, monkeypatch):
 
     def choose(_, algorithm):
         row = algorithm.row
-        nests = (random_schedule(Schedule.of(x, row), choices, bound_at_random(row, choices)) for x in algorithm.nests)
-        return KernelSchedule(algorithm, tuple(nests), row and Schedule.of_rows(row).then(Bind("row", "block")))
+        nests = (
+            random_schedule(NestSchedule.of(x, row), choices, bound_at_random(row, choices)) for x in algorithm.nests
+        )
+        return KernelSchedule(algorithm, tuple(nests), row and NestSchedule.of_rows(row).then(Bind("row", "block")))
 
     monkeypatch.setattr(Cuda, "schedule", choose)
     module = Generator(seed, symbolic=seed % 4 == 0, most_elements=3000).program(5)

@@ -10,8 +10,17 @@ from support import Compiled, assert_identical, integers, lower, normal
 from tensorglass.codegen.cpu.backend import Cpu
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.loops import Mode
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
-from tensorglass.kernels.schedule.steps import Accumulate, Merge, Parallelize, Reorder, Split, Stage, Unroll, Vectorize
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule
+from tensorglass.kernels.schedule.steps import (
+    Accumulate,
+    MergeLoops,
+    Parallelize,
+    Reorder,
+    Split,
+    StageLoad,
+    Unroll,
+    Vectorize,
+)
 
 
 def in_parallel(is_in_rows, choices):
@@ -30,7 +39,7 @@ def random_schedule(schedule, choices, share_out):
 
     def reshaping(names):
         at, factor = choices.randrange(len(names)), choices.choice([2, 3, 4, 5, 8, 16])
-        steps = [Split(names[at], factor)] * 2 + [Merge(names[at - 1], names[at])]
+        steps = [Split(names[at], factor)] * 2 + [MergeLoops(names[at - 1], names[at])]
         return choices.choice([*steps, Reorder(tuple(choices.sample(names, len(names))))])
 
     for _ in range(choices.randrange(6)):
@@ -39,7 +48,7 @@ def random_schedule(schedule, choices, share_out):
     attempt(lambda names: choices.choice([Vectorize, Vectorize, Unroll])(names[-1]))
     short = [x.axis.name for x in schedule.loops if x.axis.extent in (2, 3, 4)]
     attempt(lambda names: Unroll(choices.choice([*short, "none"])))
-    attempt(lambda names: Stage(choices.choice([*schedule.loads, "none"]), choices.choice(names)))
+    attempt(lambda names: StageLoad(choices.choice([*schedule.loads, "none"]), choices.choice(names)))
     attempt(lambda names: Accumulate(choices.choice(names)))
     return schedule
 
@@ -50,9 +59,9 @@ def test_random_legal_schedules_give_the_same_results(seed, monkeypatch):
     def choose(_, algorithm):
         row = algorithm.row
         nests = tuple(
-            random_schedule(Schedule.of(nest, row), choices, in_parallel(row, choices)) for nest in algorithm.nests
+            random_schedule(NestSchedule.of(nest, row), choices, in_parallel(row, choices)) for nest in algorithm.nests
         )
-        return KernelSchedule(algorithm, nests, row and Schedule.of_rows(row).then(Parallelize("row")))
+        return KernelSchedule(algorithm, nests, row and NestSchedule.of_rows(row).then(Parallelize("row")))
 
     monkeypatch.setattr(Cpu, "schedule", choose)
     module = Generator(seed, symbolic=seed % 4 == 0, most_elements=5000).program(6)
@@ -71,15 +80,15 @@ def chosen_schedule(function, *arguments):
     [
         (jnp.matmul, [Split("j", 4)], "there is no loop j, only ['i0', 'i1', 'k0']"),
         (jnp.matmul, [Split("i0", 0)], "i0 cannot be split by 0"),
-        (jnp.matmul, [Merge("i1", "k0")], "i1 is free, but k0 is reduced"),
-        (jnp.matmul, [Merge("i1", "i0")], "i0 is not just inside i1"),
+        (jnp.matmul, [MergeLoops("i1", "k0")], "i1 is free, but k0 is reduced"),
+        (jnp.matmul, [MergeLoops("i1", "i0")], "i0 is not just inside i1"),
         (jnp.matmul, [Vectorize("i1")], "the vector loop i1 must be innermost"),
         (jnp.matmul, [Vectorize("k0"), Reorder(("k0", "i0"))], "the vector loop k0 must be innermost"),
         (jnp.matmul, [Unroll("i0")], "i0 has 100 iterations, but unrolled takes up to 64"),
         (jnp.matmul, [Parallelize("i1")], "the parallel loop i1 is inside i0, which is not parallel"),
         (jnp.matmul, [Parallelize("i0"), Split("i0", 2)], "i0 already has a part in the schedule"),
         (jnp.matmul, [Accumulate("k0")], "k0 does not lie between two reduced loops"),
-        (jnp.matmul, [Stage("z", "i0")], "there is no load z"),
+        (jnp.matmul, [StageLoad("z", "i0")], "there is no load z"),
         (
             lambda a, b: a.argmax(1),
             [Vectorize("k0")],
@@ -90,7 +99,7 @@ def chosen_schedule(function, *arguments):
     ],
 )
 def test_illegal_steps(function, steps, reason):
-    outcome = Schedule.of(chosen_schedule(function, integers(100, 100), integers(100, 100)).nest)
+    outcome = NestSchedule.of(chosen_schedule(function, integers(100, 100), integers(100, 100)).nest)
     for step in steps:
         outcome = outcome.then(step)
     assert isinstance(outcome, Refusal)
@@ -102,4 +111,4 @@ def test_a_large_product_is_a_packed_register_tile_on_all_threads():
     tile = [loop for loop in schedule.loops if loop.mode is Mode.UNROLLED and not loop.is_reduced]
     assert (schedule.loops[0].mode, schedule.loops[-1].mode) == (Mode.PARALLEL, Mode.VECTOR)
     assert tile
-    assert any(isinstance(step, Stage) for step in schedule.steps)
+    assert any(isinstance(step, StageLoad) for step in schedule.steps)

@@ -12,7 +12,7 @@ from test_schedules import in_parallel, random_schedule
 import tensorglass as tg
 from tensorglass.ir.loops import For, Local, statements_in
 from tensorglass.kernels.schedule import schedules
-from tensorglass.kernels.schedule.steps import Merge, Reorder, Split
+from tensorglass.kernels.schedule.steps import MergeLoops, Reorder, Split
 
 PRODUCT = """
 def @main(%a: s32[20, 70], %b: s32[70, 24]) {
@@ -251,11 +251,11 @@ def test_long_chains_of_splits_and_merges(seed):
     module = tg.parse(PRODUCT.replace("20, 70", "{}, {}".format(*sizes)).replace("70, 24", "{1}, {2}".format(*sizes)))
     ours = Compiled(module)
     assert ours.kernels
-    schedule = schedules.Schedule.of(ours.trace.schedules["dot_kernel"].algorithm.nests[0])
+    schedule = schedules.NestSchedule.of(ours.trace.schedules["dot_kernel"].algorithm.nests[0])
     for _ in range(choices.randint(1, 3)):
         name = choices.choice([*schedule.position, *(x for x in schedule.position if "_" in x)])
         pair = choices.sample([f"{name}o", f"{name}i"], 2)
-        steps = [Split(name, choices.randint(2, 5)), Reorder(tuple(pair)), Merge(*pair)]
+        steps = [Split(name, choices.randint(2, 5)), Reorder(tuple(pair)), MergeLoops(*pair)]
         for step in *steps, Split("_".join(pair), choices.randint(2, 5)):
             schedule = schedule.then(step)
     text = " ".join(map(str, random_schedule(schedule, choices, in_parallel(False, choices)).steps))
@@ -265,7 +265,7 @@ def test_long_chains_of_splits_and_merges(seed):
 def random_text(algorithm, choices):
     row = algorithm.row
     nests = [
-        random_schedule(schedules.Schedule.of(nest, row), choices, in_parallel(row, choices))
+        random_schedule(schedules.NestSchedule.of(nest, row), choices, in_parallel(row, choices))
         for nest in algorithm.nests
     ]
     factor = choices.choice([1, 2, 3, 8])

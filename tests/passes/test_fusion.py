@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from support import Compiled, integers, lower, normal
 
-from tensorglass.kernels.memory.plans import Copy, Launch, Repeat, actions_in, plan
+from tensorglass.kernels.memory.plans import Copy, KernelLaunch, WhileLoop, actions_in, plan
 from tensorglass.passes.fusion.roots import is_computed
 
 X, W = normal(64, 48), normal(48, 48)
@@ -18,7 +18,7 @@ def compilation_of(function, *arguments):
 
 def launches(function, *arguments):
     actions = plan(compilation_of(function, *arguments).kernels).actions
-    return [action for action in actions_in(actions) if isinstance(action, Launch)]
+    return [action for action in actions_in(actions) if isinstance(action, KernelLaunch)]
 
 
 ONE_KERNEL = {
@@ -85,5 +85,5 @@ def test_a_loop_updates_its_state_in_place_and_leaves_the_rest_alone():
         return lax.fori_loop(1, 64, lambda i, table: table.at[i].set(table[i - 1] + rows[i]), table)
 
     actions = plan(compilation_of(fill, integers(64, 48), integers(64, 48)).kernels).actions
-    (loop,) = [action for action in actions if isinstance(action, Repeat)]
+    (loop,) = [action for action in actions if isinstance(action, WhileLoop)]
     assert [x.source.type.shape for x in actions_in(loop.body) if isinstance(x, Copy)] in ([], [()], [(), ()])

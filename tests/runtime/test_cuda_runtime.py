@@ -378,8 +378,8 @@ def changing(monkeypatch, change):
         inside = (replace(x, body=changed(x.body)) if isinstance(x, For | If) else x for x in block)
         return tuple(new for statement in inside for new in change(statement))
 
-    original = lowering.synchronised
-    monkeypatch.setattr(lowering, "synchronised", lambda x: replace(x, body=changed(original(x).body)))
+    original = lowering.with_barriers
+    monkeypatch.setattr(lowering, "with_barriers", lambda x: replace(x, body=changed(original(x).body)))
 
 
 @pytest.mark.parametrize("missing", [0, 1], ids=["before the tiles are overwritten", "before they are read"])

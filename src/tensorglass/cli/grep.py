@@ -20,7 +20,7 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN
 from tensorglass.matching.faults import brief
 from tensorglass.matching.matches import Match, find
-from tensorglass.matching.nearest import GROUPS_SHOWN, Group, Misses
+from tensorglass.matching.nearest import GROUPS_SHOWN, Misses, MissGroup
 from tensorglass.matching.parser import parse
 from tensorglass.passes.rewrite import with_foreign_types
 
@@ -149,7 +149,7 @@ def _record(match: Match, file: str, module: Module, origins: SourceMap) -> dict
     }
 
 
-def _miss_record(group: Group) -> dict[str, Any]:
+def _miss_record(group: MissGroup) -> dict[str, Any]:
     place = group.node.location
     where = {"file": place and place.file, "line": place and place.line, "node": group.node.name}
     return {"reason": group.reason, "count": group.count, **where, "explanation": str(group.explanation)}

@@ -18,7 +18,17 @@ from tensorglass.ir.targets import Target
 from tensorglass.ir.types import TensorType
 from tensorglass.ir.values import fold
 from tensorglass.kernels.memory.arena import Lifetime, timeline
-from tensorglass.kernels.memory.plans import Copy, Derived, Launch, Plan, Require, Slot, actions_in, plan, slots_of
+from tensorglass.kernels.memory.plans import (
+    Assertion,
+    Copy,
+    Derived,
+    KernelLaunch,
+    Plan,
+    Slot,
+    actions_in,
+    plan,
+    slots_of,
+)
 from tensorglass.kernels.verify.bounds_checks import guard
 
 
@@ -43,7 +53,7 @@ class NumberedPlan:
         touched = [slot for action in actions for slot in slots_of(action)]
         slots = dict.fromkeys([*plan.inputs, *plan.outputs, *touched])
         self.numbers = {slot: number for number, slot in enumerate(slots)}
-        self.kernels = list(dict.fromkeys(action.kernel for action in actions if isinstance(action, Launch)))
+        self.kernels = list(dict.fromkeys(action.kernel for action in actions if isinstance(action, KernelLaunch)))
 
 
 class Assembly(ABC, Generic[Code]):
@@ -57,7 +67,7 @@ class Assembly(ABC, Generic[Code]):
         self.symbols = symbols
         self._trusted = trusted
         self.module, functions = partition(module)
-        self.launches: list[Launch | Copy] = []
+        self.launches: list[KernelLaunch | Copy] = []
         """Every launch and copy, in the order of their entries in a profile."""
         self.faults: list[Error] = []
         """The error for each number that code may store in `FAULT`, counting from 1."""
@@ -116,12 +126,12 @@ class Assembly(ABC, Generic[Code]):
             self.kernels[kernel] = self.write_kernel(name, self._bounds_checked(kernel))
         return self.kernels[kernel]
 
-    def launch_number(self, action: Launch | Copy) -> int:
+    def launch_number(self, action: KernelLaunch | Copy) -> int:
         """Give a launch or a copy the next entry of a profile."""
         self.launches.append(action)
         return len(self.launches) - 1
 
-    def fault_number(self, action: Require) -> int:
+    def fault_number(self, action: Assertion) -> int:
         """Give a run-time check the next number for `FAULT`."""
         self.faults.append(Error(action.node.attributes["complaint"], action.node.location))
         return len(self.faults)
@@ -167,7 +177,7 @@ class Assembly(ABC, Generic[Code]):
             self._initializers[data] = ConstantInitializer(routine, text, sources, data.output)
         return self._initializers[data]
 
-    def _initializer_routine(self, launch: Launch) -> tuple[RoutineABI, str]:
+    def _initializer_routine(self, launch: KernelLaunch) -> tuple[RoutineABI, str]:
         kernel = launch.kernel
         if kernel not in self._initializer_routines:
             slots = [Slot(buffer.type, launch.node) for buffer in kernel.buffers]
@@ -186,7 +196,7 @@ def _output(plan: Plan, slot: Slot) -> TensorType | int:
 
 def _allocations(plan: Plan, slots: Sequence[Slot]) -> list[Allocation]:
     """Describe the slots that a call allocates, naming each after the node that computes it."""
-    launches = (action for action in actions_in(plan.actions) if isinstance(action, Launch))
+    launches = (action for action in actions_in(plan.actions) if isinstance(action, KernelLaunch))
     origins = {slot.home: slot.origin for launch in launches for slot in launch.slots}
     inputs = set(plan.inputs)
     return [Allocation.of(origins.get(slot, slot.origin), slot.type) for slot in slots if slot not in inputs]

@@ -12,7 +12,7 @@ from tensorglass.ir.nests import Algorithm
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.targets import Target
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Step
+from tensorglass.kernels.schedule.schedules import KernelSchedule, ScheduleStep
 from tensorglass.matching.rules import Rule
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
@@ -23,7 +23,7 @@ class Backend(ABC):
 
     device: ClassVar[str]
     """The name of the kind of device that runs its code."""
-    spreads: ClassVar[type[Step]]
+    spreads: ClassVar[type[ScheduleStep]]
     """The step by which its schedules share work out."""
 
     def __init__(self, threads: int, target: Target) -> None:

@@ -75,7 +75,7 @@ def _floats(words: Sequence[str], dtype: DType) -> Array:
         raise Error(f"{quoted_word} is not a value of {dtype}") from None
     # Rounding by way of an f64 rounds twice, which can be wrong near a tie. Rounding to odd first cannot.
     for position in _near_ties(wide, dtype).tolist():
-        wide[position] = dtypes.odd_double(Decimal(words[position].partition("(")[0]))
+        wide[position] = dtypes.f64_rounded_to_odd(Decimal(words[position].partition("(")[0]))
     with np.errstate(all="ignore"):
         values = wide.astype(dtype.numpy)
     for position in np.flatnonzero(np.isnan(wide)).tolist():

@@ -13,7 +13,7 @@ from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.types import DataType, TensorType, TupleType, Type, without_layouts
-from tensorglass.ir.values import Data, Resident, fold, plainly_laid_out
+from tensorglass.ir.values import Data, Resident, as_contiguous, fold
 from tensorglass.tracing.surface import default_dtype
 
 _PYTHON_SCALARS = {bool: Kind.PRED, int: Kind.NUMBER, float: Kind.INEXACT, complex: Kind.COMPLEX}
@@ -76,7 +76,7 @@ class Converter:
         if dtype is not wanted or len(array.shape) != type.rank:
             raise self._wrong(name, type, TensorType(dtype, array.shape))
         self.found[Input(name, type, self._location), array.shape] = None
-        return array if isinstance(array, Resident) else plainly_laid_out(array)
+        return array if isinstance(array, Resident) else as_contiguous(array)
 
     def _wrong(self, name: str, type: Type, what: object) -> Error:
         return Error(f"the input %{name} must be {without_layouts(type)}, but is {what}", self._location)

@@ -125,7 +125,7 @@ def complex_of(dtype: DType) -> DType:
     return c128 if dtype is f64 else c64
 
 
-def odd_double(exact: int | Decimal) -> float:
+def f64_rounded_to_odd(exact: int | Decimal) -> float:
     """A finite number as an f64, rounded to odd: if it is inexact, to the neighbour whose last bit is set.
 
     This avoids double rounding. Rounding the result to a narrower float gives what rounding `exact` directly would.

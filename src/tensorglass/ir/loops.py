@@ -219,7 +219,7 @@ def stored_by(block: Iterable[Statement]) -> list[Buffer]:
     return list(dict.fromkeys(buffers))
 
 
-def peeled(block: Block, is_wanted: Callable[[Mode], bool]) -> tuple[list[For], Block]:
+def perfect_nest(block: Block, is_wanted: Callable[[Mode], bool]) -> tuple[list[For], Block]:
     """The perfectly nested loops at the top of a block whose modes are wanted, and the body inside them."""
     loops = []
     while len(block) == 1:

@@ -275,7 +275,7 @@ def _without_layout(tensor: TensorType) -> TensorType:
     return TensorType(tensor.dtype, tensor.shape) if tensor.layout else tensor
 
 
-def with_usual_layouts_left_out(type: Type) -> Type:
+def without_default_layouts(type: Type) -> Type:
     """The type without its row-major layouts, which say no more than the default does."""
 
     def unless_row_major(tensor: TensorType) -> TensorType:

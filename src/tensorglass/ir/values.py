@@ -169,7 +169,7 @@ def arrays_in(value: Any) -> Iterator[Any]:
     return (item for item in everything_in(value) if isinstance(item, np.ndarray | Resident))
 
 
-def plainly_laid_out(array: Array) -> Array:
+def as_contiguous(array: Array) -> Array:
     """The array in row-major order and native byte order, copied only if need be. It may be unaligned."""
     if array.flags.c_contiguous and array.dtype.isnative:
         return array

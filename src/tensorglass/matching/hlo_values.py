@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensorglass.formats.hlo.lexicon import STRING
+from tensorglass.formats.hlo.lexer import STRING
 from tensorglass.ir.attributes import Verbatim
 
 _INTEGER = r"\s*-?\d{1,30}\s*"

@@ -42,7 +42,7 @@ _REFUSED_BY_RULE = Nearness(1 << 30, 0, True)
 
 
 @dataclass
-class Group:
+class MissGroup:
     """The nodes that miss for one reason, represented by the nearest of them."""
 
     reason: str
@@ -70,7 +70,7 @@ class Misses:
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
         self._any_op = _with_any_op(pattern)
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, MissGroup] = {}
 
     def search(self, target: Module | Function, matches: Iterable[Match]) -> "Misses":
         """Add the misses in a module or a function, whose `matches` have been found already."""
@@ -109,10 +109,10 @@ class Misses:
         group = self._groups.get(reason)
         if group is None or nearness > group.nearness:
             count = group.count if group else 0
-            group = self._groups[reason] = Group(reason, nearness, node, explanation, count)
+            group = self._groups[reason] = MissGroup(reason, nearness, node, explanation, count)
         group.count += 1
 
-    def ranked(self) -> list[Group]:
+    def ranked(self) -> list[MissGroup]:
         """The groups, nearest first, and largest first among those that are equally near."""
         return sorted(self._groups.values(), key=lambda group: (group.nearness, group.count), reverse=True)
 

@@ -14,7 +14,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from tensorglass.formats.hlo.attributes import read_attribute
-from tensorglass.formats.hlo.lexicon import STRING, Lexicon
+from tensorglass.formats.hlo.lexer import STRING, HloLexer
 from tensorglass.formats.tg.values import WORD, ValueParser
 from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.dtypes import DTYPES
@@ -149,13 +149,13 @@ class _PatternParser(ValueParser):
 
     def _pasted_value(self) -> str | None:
         """The text of the value that starts here, if a dump could have it."""
-        lexicon = Lexicon(self.text, self.file)
-        lexicon.position = self.skip()
+        lexer = HloLexer(self.text, self.file)
+        lexer.position = self.skip()
         try:
-            text = lexicon.value_text()
+            text = lexer.value_text()
         except Error:
             return None
-        is_whole = self.text.startswith(text, self.position) and (lexicon.sees(",") or lexicon.sees(")"))
+        is_whole = self.text.startswith(text, self.position) and (lexer.sees(",") or lexer.sees(")"))
         if not is_whole or _PATTERN_SYNTAX.search(re.sub(STRING, "", text)):
             return None
         return text

@@ -7,7 +7,7 @@ from tensorglass.ir.attributes import Verbatim, frozen, references_in
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node, post_order
 from tensorglass.ir.origins import as_part, as_value
-from tensorglass.ir.types import compatible, with_usual_layouts_left_out
+from tensorglass.ir.types import compatible, without_default_layouts
 from tensorglass.primitives.opaque import EFFECTS
 
 _FLAG = "custom_call_has_side_effect"
@@ -64,7 +64,7 @@ def fitted(replacement: Node, node: Node, existing: Container[Node], names: Name
     The new nodes get its location, and origins that lead back to it. The last also gets its name, layout and sharding.
     """
     takes_layout = replacement not in existing and replacement.op != "bitcast" and not replacement.type.parts
-    if not takes_layout and with_usual_layouts_left_out(replacement.type) != with_usual_layouts_left_out(node.type):
+    if not takes_layout and without_default_layouts(replacement.type) != without_default_layouts(node.type):
         replacement = Node("copy", (replacement,), {}, node.type)
     new: dict[Node, Node] = {}
     for made in post_order([replacement], existing):

@@ -22,7 +22,7 @@ from tensorglass.primitives.movement import pad, unpadded
 from tensorglass.primitives.op import Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
-from tensorglass.primitives.windows import WINDOW, Window
+from tensorglass.primitives.windows import WINDOW, WindowGeometry
 
 
 def _result_dtype(ctx: OpContext) -> DType:
@@ -176,7 +176,7 @@ def _convolution_type(ctx: OpContext) -> TensorType:
     ctx.need_equal([features], [inputs * feature_groups], "as many input features as the kernel has in all groups")
     for size, groups in (outputs, feature_groups * batch_groups), (batch, batch_groups):
         ctx.need_at_most(size % groups, 0, f"{size} to divide into {groups} groups")
-    window = Window(ctx)
+    window = WindowGeometry(ctx)
     window.verify(len(extents))
     ctx.need_equal(window.shape, taps, "a window of the kernel's shape")
     shape = batch // batch_groups, outputs, *window.positions(extents)
@@ -185,7 +185,7 @@ def _convolution_type(ctx: OpContext) -> TensorType:
 
 def _convolution(ctx: Evaluation, image: Array, kernel: Array) -> Array:
     image_axes, kernel_axes, result_axes = convolution_axes(ctx)
-    window = Window(ctx)
+    window = WindowGeometry(ctx)
     image = _widened(ctx, image).transpose(image_axes)
     image = pad(image, 0, [(0, 0, 0), (0, 0, 0), *window.padding])
     kernel = _widened(ctx, kernel).transpose(kernel_axes)
@@ -209,7 +209,7 @@ def _kernel_span(ctx: OpContext) -> Shape:
 
 def _convolution_element(scope: Scope, index: Index) -> Scalar:
     image_axes, kernel_axes, result_axes = convolution_axes(scope)
-    window = Window(scope)
+    window = WindowGeometry(scope)
     batch, output, *position = pick(index, result_axes)
     batches, outputs, *_ = pick(scope.result.shape, result_axes)
     span = _kernel_span(scope)
@@ -236,7 +236,7 @@ def _convolution_element(scope: Scope, index: Index) -> Scalar:
 def _convolution_flops(ctx: CostContext, wanted: Footprint) -> int:
     """Products with padding, or with the holes of a dilated input, do not count."""
     image_axes, kernel_axes, result_axes = convolution_axes(ctx)
-    window = Window(ctx)
+    window = WindowGeometry(ctx)
     _, _, *extents = pick(ctx.shape_of(0), image_axes)
     _, inputs, *_ = pick(ctx.shape_of(1), kernel_axes)
     _, _, *positions = pick(wanted.axes, result_axes)
@@ -263,7 +263,7 @@ def _convolution_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
     every_batch, features, *_ = pick(ctx.whole(0).axes, image_axes)
     if ctx["batch_group_count"] > 1:
         batch = every_batch
-    covered = Window(ctx).covered(ctx, positions, pick(ctx.shape_of(0), image_axes[2:]))
+    covered = WindowGeometry(ctx).covered(ctx, positions, pick(ctx.shape_of(0), image_axes[2:]))
     image = place((image_axes, (batch, features, *covered)))
     kernel = list(ctx.whole(1).axes)
     kernel[kernel_axes[0]] = outputs

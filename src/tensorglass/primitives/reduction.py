@@ -24,7 +24,7 @@ from tensorglass.primitives.op import OPS, Category, define
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scattering import combine_at
 from tensorglass.primitives.scope import Scope, fetch
-from tensorglass.primitives.windows import WINDOW, Window
+from tensorglass.primitives.windows import WINDOW, WindowGeometry
 
 
 def operator_of(function: Function) -> str | None:
@@ -146,14 +146,14 @@ define(
 
 
 def _window_positions(ctx: OpContext, operand: TensorType) -> Shape:
-    window = Window(ctx)
+    window = WindowGeometry(ctx)
     window.verify(operand.rank)
     return window.positions(operand.shape)
 
 
 def _reduce_window(ctx: Evaluation, *values: Array) -> Any:
     count = _count(ctx)
-    window = Window(ctx)
+    window = WindowGeometry(ctx)
     positions: Any = window.positions(values[0].shape)
     padded = [pad(values[number], values[count + number], window.padding) for number in range(count)]
     slides = [(term for _, term in window.slide(value, positions)) for value in padded]
@@ -162,7 +162,7 @@ def _reduce_window(ctx: Evaluation, *values: Array) -> Any:
 
 def _reduce_window_element(scope: Scope, index: Index) -> Sequence[Scalar]:
     count = _count(scope)
-    window = Window(scope)
+    window = WindowGeometry(scope)
 
     def terms(offset: Index) -> list[Scalar]:
         source, inside = unpadded(window.reach(index, offset), scope.tensors[0].shape, window.padding)
@@ -172,7 +172,7 @@ def _reduce_window_element(scope: Scope, index: Index) -> Sequence[Scalar]:
 
 
 def _reduce_window_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
-    covered = Window(ctx).covered(ctx, wanted.axes, ctx.shape_of(0))
+    covered = WindowGeometry(ctx).covered(ctx, wanted.axes, ctx.shape_of(0))
     return [wanted.mapped(covered, ctx.steps())] * _count(ctx)
 
 
@@ -186,7 +186,7 @@ define(
     peers=(0, None),
     reference=_reduce_window,
     element=_reduce_window_element,
-    steps=lambda ctx: sizes.product(Window(ctx).shape),
+    steps=lambda ctx: sizes.product(WindowGeometry(ctx).shape),
     rereads=True,
     flops=_fold_flops,
     reads=_reduce_window_reads,
@@ -208,7 +208,7 @@ def _select_and_scatter_type(ctx: OpContext) -> TensorType:
 
 
 def _select_and_scatter(ctx: Evaluation, operand: Array, source: Array, initial: Array) -> Array:
-    window = Window(ctx)
+    window = WindowGeometry(ctx)
     positions = pad(np.arange(operand.size).reshape(operand.shape), -1, window.padding)
     flat = np.append(operand.reshape(-1), np.zeros(1, operand.dtype))  # -1 reads the extra element
     best = np.full(source.shape, -1)
@@ -220,7 +220,7 @@ def _select_and_scatter(ctx: Evaluation, operand: Array, source: Array, initial:
     return result
 
 
-def _selections(scope: Scope, window: Window) -> Buffer:
+def _selections(scope: Scope, window: WindowGeometry) -> Buffer:
     """For each window, the offset in it of the selected element, or -1 if it holds only padding."""
     operand, source, _ = scope.tensors
     none = scalar.constant(-1, dtypes.s32)
@@ -245,7 +245,7 @@ def _selections(scope: Scope, window: Window) -> Buffer:
 
 def _select_and_scatter_element(scope: Scope, index: Index) -> Scalar:
     """Each element asks the windows over it whether they chose it, so that no two writes collide."""
-    window = Window(scope)
+    window = WindowGeometry(scope)
     positions = scope.tensors[1].shape
     if 0 in positions:
         return scope.read(2, ())
@@ -281,5 +281,5 @@ define(
     reference=_select_and_scatter,
     element=_select_and_scatter_element,
     rereads=True,
-    flops=lambda ctx, wanted: ctx.whole(1).elements * math.prod(map(ctx.size, Window(ctx).shape)),
+    flops=lambda ctx, wanted: ctx.whole(1).elements * math.prod(map(ctx.size, WindowGeometry(ctx).shape)),
 )

@@ -17,7 +17,7 @@ from tensorglass.primitives.movement import Padding, padded_shape, unpadded_axes
 WINDOW = Attribute(Form.WINDOW, {})
 
 
-class Window:
+class WindowGeometry:
     """The `window` attribute of a node, with its defaults filled in."""
 
     def __init__(self, ctx: OpContext) -> None:

@@ -19,8 +19,8 @@ from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.specialisation import specialise_node
 from tensorglass.ir.types import TensorType
-from tensorglass.ir.values import arrays_in, copied, plainly_laid_out
-from tensorglass.kernels.memory.plans import Copy, Launch
+from tensorglass.ir.values import arrays_in, as_contiguous, copied
+from tensorglass.kernels.memory.plans import Copy, KernelLaunch
 from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import Category
@@ -32,7 +32,7 @@ from tensorglass.runtime.signature import Call, assemble
 class Timing:
     """The time that one launch, copy or library step takes in one run, over all its `calls`."""
 
-    action: Launch | Copy | Node
+    action: KernelLaunch | Copy | Node
     calls: int
     seconds: float
     library: str | None = None
@@ -68,7 +68,7 @@ class NativeCode:
         drivers = [self._drive(call.copy() if is_donating else call, each)[1] for each in counters]
         timings = []
         for action, (calls, nanoseconds) in zip(assembly.launches, np.median(counters, axis=0), strict=False):
-            library = assembly.library_for(action.kernel, call.sizes) if isinstance(action, Launch) else None
+            library = assembly.library_for(action.kernel, call.sizes) if isinstance(action, KernelLaunch) else None
             timings.append(Timing(action, int(calls), nanoseconds / 1e9, library))
         for node, times in drivers[0].library_times.items():
             seconds = median(sum(driver.library_times[node]) for driver in drivers)
@@ -99,7 +99,7 @@ class _NativeDriver(Driver):
             return self._library_step(node, operands)
         assert ctx.op.category is Category.STRUCTURE, f"{node} was left out of native code"
         value = ctx.op.reference(ctx, *operands)
-        return map_parts(value, plainly_laid_out) if node.op == "constant" else value
+        return map_parts(value, as_contiguous) if node.op == "constant" else value
 
     def shortcut(self, function: Function) -> Callable[[Sequence[Any]], Any] | None:
         routine = self._routines.get(function.name)
@@ -116,7 +116,7 @@ class _NativeDriver(Driver):
         start = time.perf_counter()
         ctx = OpContext(specialise_node(node, self._sizes))
         with np.errstate(all="ignore"):
-            result = plainly_laid_out(OPS[node.op].reference(ctx, *operands))
+            result = as_contiguous(OPS[node.op].reference(ctx, *operands))
         if self._counters is not None:
             self.library_times[node].append(time.perf_counter() - start)
         return result

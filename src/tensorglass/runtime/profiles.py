@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.kernels.memory.plans import Copy, Launch
+from tensorglass.kernels.memory.plans import Copy, KernelLaunch
 from tensorglass.primitives import OPS
 from tensorglass.primitives.op import Category
 from tensorglass.runtime.dispatch import Execution
@@ -94,7 +94,7 @@ def _by_kernel(code: NativeCode, timings: Sequence[Timing], region: int) -> list
 
 def _name_and_node(timing: Timing) -> tuple[str, Node]:
     match timing.action:
-        case Launch(node, kernel):
+        case KernelLaunch(node, kernel):
             return kernel.name, node
         case Copy(_, target):
             return "(copies)", target.origin

@@ -27,7 +27,17 @@ from tensorglass.ir.loops import For, Kernel, statements_in, symbols_of
 from tensorglass.ir.modules import Module
 from tensorglass.ir.sizes import Atom, Size, estimate, total
 from tensorglass.ir.targets import Target
-from tensorglass.kernels.memory.plans import Action, Choose, Copy, Launch, Repeat, Require, Slot, actions_in, slots_of
+from tensorglass.kernels.memory.plans import (
+    Action,
+    Assertion,
+    Copy,
+    KernelLaunch,
+    Slot,
+    Switch,
+    WhileLoop,
+    actions_in,
+    slots_of,
+)
 
 _INTERRUPTED = "interrupted"
 """The label of the block that ends a routine early."""
@@ -61,9 +71,9 @@ class HostAssembly(Assembly[HostKernelCode]):
     def code(self, target: Target) -> bytes:
         return object_code(self.text, target)
 
-    def function_for(self, action: Launch | Copy) -> str:
+    def function_for(self, action: KernelLaunch | Copy) -> str:
         """The name of the function that carries out a launch or a copy, which is written on first use."""
-        if isinstance(action, Launch):
+        if isinstance(action, KernelLaunch):
             return self.kernel(action.kernel).name
         length = action.source.type.bytes
         if length not in self._copy_functions:
@@ -106,13 +116,13 @@ class _RoutineEmitter:
     def _actions(self, actions: Sequence[Action]) -> None:
         for action in actions:
             match action:
-                case Repeat():
+                case WhileLoop():
                     self._loop_depth += 1
                     self._repeat(action)
                     self._loop_depth -= 1
-                case Choose():
+                case Switch():
                     self._choose(action)
-                case Require():
+                case Assertion():
                     self._require(action)
                 case _:
                     self._launch(action)
@@ -133,7 +143,7 @@ class _RoutineEmitter:
         writer.do(f"br {is_interrupted}, label %{_INTERRUPTED}, label %{onward}")
         writer.begin(onward)
 
-    def _launch(self, action: Launch | Copy) -> None:
+    def _launch(self, action: KernelLaunch | Copy) -> None:
         writer = self._writer
         function = self._assembly.function_for(action)
         number = self._assembly.launch_number(action)
@@ -153,7 +163,7 @@ class _RoutineEmitter:
         with writer.when(writer.binary("icmp ne", profile, 0)):
             self._call_interruptible(launch)
 
-    def _repeat(self, loop: Repeat) -> None:
+    def _repeat(self, loop: WhileLoop) -> None:
         writer = self._writer
         header = writer.name("while")
         writer.do(f"br label %{header}")
@@ -167,7 +177,7 @@ class _RoutineEmitter:
             self._poll_if_due(loop)
             writer.terminate(f"br label %{header}")
 
-    def _poll_if_due(self, loop: Repeat) -> None:
+    def _poll_if_due(self, loop: WhileLoop) -> None:
         writer = self._writer
         slots = (slot for action in actions_in([loop]) for slot in _touched_whole(action))
         per_iteration = self._indices.value(1 + total(slot.type.size for slot in slots))
@@ -178,7 +188,7 @@ class _RoutineEmitter:
             writer.do(f"store i64 0, {self._touched}")
             self._call_interruptible(f"call i1 @poll({FRAME})")
 
-    def _require(self, action: Require) -> None:
+    def _require(self, action: Assertion) -> None:
         writer = self._writer
         number = self._assembly.fault_number(action)
         has_failed = writer.binary("icmp eq", self._load_scalar(action.condition, "i8"), 0)
@@ -186,7 +196,7 @@ class _RoutineEmitter:
             writer.do(f"store i64 {number}, {word_address(writer, Word.FAULT)}")
             writer.terminate("ret i8 0")
 
-    def _choose(self, action: Choose) -> None:
+    def _choose(self, action: Switch) -> None:
         """Emit a branch. A true predicate selects the first arm, and an index out of range the last."""
         writer = self._writer
         if action.selector.type.dtype is dtypes.pred:
@@ -200,7 +210,7 @@ class _RoutineEmitter:
                 self._actions(branch)
 
 
-def _writes_little(action: Launch | Copy) -> bool:
+def _writes_little(action: KernelLaunch | Copy) -> bool:
     """Whether an action writes few enough elements to be inlined."""
     if isinstance(action, Copy):
         written: Sequence[Slot] = [action.target]
@@ -212,7 +222,7 @@ def _writes_little(action: Launch | Copy) -> bool:
 
 def _touched_whole(action: Action) -> Sequence[Slot]:
     """The slots whose sizes measure an action's work. A tiny kernel, as in a scan, only slices its operands."""
-    if not isinstance(action, Launch):
+    if not isinstance(action, KernelLaunch):
         return slots_of(action)
     loops = (statement for statement in statements_in(action.kernel.body) if isinstance(statement, For))
     is_tiny = not symbols_of(action.kernel) and prod(estimate(loop.extent) for loop in loops) <= _LARGEST_INLINED

@@ -18,7 +18,7 @@ from tensorglass.ir import sizes
 from tensorglass.ir.indexing import unflatten
 from tensorglass.ir.loops import Block, Buffer, Kernel, Local, statements_in, stored_by
 from tensorglass.ir.sizes import Atom, Symbol
-from tensorglass.kernels.lower.parts import Part, Scratch, is_outermost_loop, lasting_buffers, parts_of
+from tensorglass.kernels.lower.parts import KernelPart, Scratch, is_outermost_loop, lasting_buffers, parts_of
 from tensorglass.kernels.verify.bounds_checks import FAULT
 
 CPU_CAPABILITIES = Capabilities(has_libm=True, has_masked_memory_ops=True, has_fast_64_bit_indices=True)
@@ -68,7 +68,7 @@ class HostKernelCode:
         signature = f"internal i1 @{self.name}({LAUNCH_PARAMETERS})"
         self.functions.append(writer.function(signature, "noinline ", result="i1 false"))
 
-    def _write_task(self, name: str, part: Part) -> None:
+    def _write_task(self, name: str, part: KernelPart) -> None:
         """Write the function that runs one iteration of a part's parallel loops, given its flat number."""
         writer = Writer(CPU_CAPABILITIES)
         indices = read_sizes(writer, self.symbols)

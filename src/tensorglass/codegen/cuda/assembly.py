@@ -15,7 +15,7 @@ from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.sizes import Atom, Sizes
 from tensorglass.ir.targets import Target
-from tensorglass.kernels.memory.plans import Action, Choose, Copy, Launch, Repeat, Require, slots_of
+from tensorglass.kernels.memory.plans import Action, Assertion, Copy, KernelLaunch, Switch, WhileLoop, slots_of
 from tensorglass.kernels.schedule.schedules import KernelSchedule
 
 
@@ -61,16 +61,16 @@ class DeviceAssembly(Assembly[DeviceKernelCode]):
     def _step(self, action: Action, numbered: NumberedPlan) -> HostStep:
         slots = [numbered.numbers[slot] for slot in slots_of(action)]
         match action:
-            case Launch(kernel=kernel):
+            case KernelLaunch(kernel=kernel):
                 number = self.launch_number(action)
                 return HostLaunch(number, slots, self.kernel(kernel).entry_points, self._gemms.get(kernel))
             case Copy():
                 return HostLaunch(self.launch_number(action), slots, None)
-            case Repeat(test, _, body):
+            case WhileLoop(test, _, body):
                 return HostLoop(self._steps(test, numbered), slots[0], self._steps(body, numbered))
-            case Choose(_, branches):
+            case Switch(_, branches):
                 return HostBranch(slots[0], [self._steps(branch, numbered) for branch in branches])
-            case Require():
+            case Assertion():
                 return HostCheck(slots[0], self.fault_number(action))
 
 

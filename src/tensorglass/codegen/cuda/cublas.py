@@ -14,7 +14,7 @@ from tensorglass.ir.nests import Axis, Nest, Role
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Size, Sizes, estimate, leaves, substitute, value_of
 from tensorglass.kernels.schedule.scheduler import Scheduler
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule
 from tensorglass.primitives.context import other_axes, pick
 
 _FEWEST_PRODUCTS = 1 << 22
@@ -94,7 +94,7 @@ def product_in(kernel: Kernel, schedule: KernelSchedule) -> Gemm | None:
     if not accesses:
         return None
     # Normalising merges adjacent axes, so that a product of higher rank may come down to m, n, k and a batch.
-    scheduler = Scheduler(Schedule.of(nests[0]))
+    scheduler = Scheduler(NestSchedule.of(nests[0]))
     scheduler.normalise()
     a, b, c = (_IndexedBuffer(buffer, scheduler.schedule.indices[index]) for buffer, index in accesses)
     axes = _gemm_axes(scheduler.axes(), a.position, b.position)

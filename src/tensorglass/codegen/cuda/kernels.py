@@ -31,8 +31,8 @@ from tensorglass.ir.loops import (
     stored_by,
 )
 from tensorglass.ir.sizes import Atom, Size, Symbol, substitute
-from tensorglass.kernels.gpu.barriers import block_size, common_statements, part_of_each_thread, threads_of
-from tensorglass.kernels.lower.parts import Part, lasting_buffers, parts_of
+from tensorglass.kernels.gpu.barriers import block_level_statements, block_size, private_lengths, threads_of
+from tensorglass.kernels.lower.parts import KernelPart, lasting_buffers, parts_of
 from tensorglass.kernels.memory.arena import aligned
 from tensorglass.kernels.verify.bounds_checks import FAULT
 
@@ -87,7 +87,7 @@ class DeviceKernelCode:
         self.scratch += length
         return reserved
 
-    def _write_part(self, name: str, part: Part) -> EntryPoint:
+    def _write_part(self, name: str, part: KernelPart) -> EntryPoint:
         emitter = _ThreadEmitter(name, part, self.symbols)
         sources: list[BufferSource] = []
         for buffer in part.buffers:
@@ -125,7 +125,7 @@ class _ThreadEmitter(Emitter):
     Outside the loops that are bound to threads, all threads of a block compute alike, and only the first stores.
     """
 
-    def __init__(self, name: str, part: Part, symbols: Sequence[Atom]) -> None:
+    def __init__(self, name: str, part: KernelPart, symbols: Sequence[Atom]) -> None:
         super().__init__(GPU_CAPABILITIES)
         self._name = name
         self._part = part
@@ -133,9 +133,9 @@ class _ThreadEmitter(Emitter):
         self._stored = stored_by(part.body)
         self._loaded = loaded_by(part.body)
         self._parameters: list[str] = []
-        self._private_lengths = part_of_each_thread(part.body)
+        self._private_lengths = private_lengths(part.body)
         self._spaces = _declarations(statements_in(part.body))
-        self._declared_per_thread = self._spaces.keys() - _declarations(common_statements(part.body))
+        self._declared_per_thread = self._spaces.keys() - _declarations(block_level_statements(part.body))
         self._thread_variables: dict[Atom, Size] = {}
         """The variables of the enclosing loops over threads, each mapped to 0."""
         self.block_size = block_size(part.body)

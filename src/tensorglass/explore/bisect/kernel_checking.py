@@ -15,7 +15,7 @@ from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter
 from tensorglass.ir.types import TupleType
-from tensorglass.ir.values import plainly_laid_out
+from tensorglass.ir.values import as_contiguous
 from tensorglass.runtime.devices import DEVICES
 from tensorglass.runtime.signature import Call
 
@@ -45,7 +45,7 @@ class CheckedRun(Interpreter):
         kernel = self._compilation.stage("kernels").kernels[node.attributes["kernel"].name]
         function = self._fused.module.functions.get(kernel.name)
         expected = self._fused.call(function, *operands) if function else super().evaluate(node, *operands)
-        outputs = tuple(map(np.asarray, self._native(kernel)([plainly_laid_out(np.asarray(x)) for x in operands])))
+        outputs = tuple(map(np.asarray, self._native(kernel)([as_contiguous(np.asarray(x)) for x in operands])))
         actual = outputs if isinstance(expected, tuple) else outputs[0]
         if complaint := complaint_of(actual, expected, self._bound):
             self.failure = kernel, complaint

@@ -8,7 +8,7 @@ from tensorglass.ir.attributes import Reference, Verbatim, frozen, map_parts, re
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.ir.types import Type, with_usual_layouts_left_out
+from tensorglass.ir.types import Type, without_default_layouts
 from tensorglass.primitives import OPS
 
 _IGNORED = {"metadata", "nests", "origin", "original_value", "statistics", "control-predecessors"}
@@ -67,7 +67,7 @@ class Fingerprints:
 
     def type(self, type: Type) -> int:
         if id(type) not in self._types:
-            self._types[id(type)] = self._number[with_usual_layouts_left_out(type)]
+            self._types[id(type)] = self._number[without_default_layouts(type)]
         return self._types[id(type)]
 
     def attributes(self, node: Node) -> tuple[int, list[str]]:

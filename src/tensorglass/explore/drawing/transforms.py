@@ -8,8 +8,8 @@ from tensorglass.explore.lineage.placements import Placement
 from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Mode
 from tensorglass.ir.nests import Axis, Role
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule
-from tensorglass.kernels.schedule.steps import Accumulate, Merge, Prefetch, Split, Stage
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule
+from tensorglass.kernels.schedule.steps import Accumulate, MergeLoops, PrefetchLoad, Split, StageLoad
 
 _ROOT = "#e9d5ff"
 MODE_COLOURS = {
@@ -22,18 +22,18 @@ MODE_COLOURS = {
 }
 
 
-def beginning(schedule: Schedule, row: Axis | None) -> Schedule:
-    return Schedule.of(schedule.nest, row) if schedule.nest.writes or not row else Schedule.of_rows(row)
+def beginning(schedule: NestSchedule, row: Axis | None) -> NestSchedule:
+    return NestSchedule.of(schedule.nest, row) if schedule.nest.writes or not row else NestSchedule.of_rows(row)
 
 
-def modes_by_axis(schedule: Schedule, row: Axis | None) -> Mapping[str, list[Mode]]:
+def modes_by_axis(schedule: NestSchedule, row: Axis | None) -> Mapping[str, list[Mode]]:
     """For each root axis, the modes of the loops that it went into, from the outermost."""
     roots = {loop.axis.name: {loop.axis.name} for loop in beginning(schedule, row).loops}
     names = list(roots)
     for step in schedule.steps:
         if isinstance(step, Split):
             roots[step.loop + "o"] = roots[step.loop + "i"] = roots[step.loop]
-        elif isinstance(step, Merge):
+        elif isinstance(step, MergeLoops):
             roots[f"{step.outer}_{step.inner}"] = roots[step.outer] | roots[step.inner]
     return {name: list(dict.fromkeys(x.mode for x in schedule.loops if name in roots[x.axis.name])) for name in names}
 
@@ -90,13 +90,13 @@ def _row(dot: Dot, kind: str, cells: Mapping[str, tuple[str, list[str]]], captio
     return {name: f"{node}:p{at}" for at, name in enumerate(cells)}
 
 
-def _nest(dot: Dot, final: Schedule, current: Schedule) -> None:
+def _nest(dot: Dot, final: NestSchedule, current: NestSchedule) -> None:
     roots = {loop.axis.name: (_ROOT, _axis(loop.axis)) for loop in current.loops}
     nodes = {name: f"{port}:s" for name, port in _row(dot, "root", roots, "root axes" if roots else "no axes").items()}
     for step in final.steps:
         following = current.then(step)
-        assert isinstance(following, Schedule)
-        if isinstance(step, Split | Merge):
+        assert isinstance(following, NestSchedule)
+        if isinstance(step, Split | MergeLoops):
             words = f"split by {step.factor}" if isinstance(step, Split) else "merge"
             action = dot.node(lines(text(words, 10, FAINT)), "step", style="rounded", color="#d1d5db")
             for name in step.loops:
@@ -110,15 +110,15 @@ def _nest(dot: Dot, final: Schedule, current: Schedule) -> None:
         dot.edge(nodes[name], f"{port}:n", style="dashed", arrowhead="none", minlen=2)
 
 
-def _loop(axis: Axis, mode: Mode, schedule: Schedule) -> list[str]:
+def _loop(axis: Axis, mode: Mode, schedule: NestSchedule) -> list[str]:
     notes = [f"{mode}({axis.extent})"]
     is_shared = schedule.is_around_threads(schedule.position[axis.name])
     notes += [
         f"stages %{x.load}{' in shared memory' * is_shared}"
         for x in schedule.steps
-        if isinstance(x, Stage) and x.before == axis.name
+        if isinstance(x, StageLoad) and x.before == axis.name
     ]
-    notes += [f"prefetches %{x.load}" for x in schedule.steps if isinstance(x, Prefetch) and x.before == axis.name]
+    notes += [f"prefetches %{x.load}" for x in schedule.steps if isinstance(x, PrefetchLoad) and x.before == axis.name]
     notes += ["a total in each thread"] * (mode is Mode.THREAD and axis.role is Role.REDUCED)
     notes += ["fresh totals"] * (Accumulate(axis.name) in schedule.steps)
     return [text(f"for {axis.name}", bold=True), *(text(note, 9, FAINT) for note in notes)]

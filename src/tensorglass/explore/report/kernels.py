@@ -9,7 +9,7 @@ from tensorglass.codegen.llvm.toolchain import assembly_text
 from tensorglass.compiler import Compilation
 from tensorglass.explore.lineage.placements import Placement
 from tensorglass.explore.stats.costs import Costs
-from tensorglass.kernels.memory.plans import Launch
+from tensorglass.kernels.memory.plans import KernelLaunch
 from tensorglass.kernels.schedule.schedules import KernelSchedule
 from tensorglass.runtime.profiles import Profile, in_region, main_ops
 from tensorglass.runtime.roofline import Roofline
@@ -25,7 +25,9 @@ def kernel_records(
     assembly, fused = compilation.assembly, compilation.stage("fused")
     code = _by_kernel(assembly_text(assembly.text, compilation.options.target).expandtabs())
     # A loop may be planned two rounds at a time, so one node may have two launches.
-    in_a_run = {(each.kernel, each.node) for each in assembly.launches[: assembly.timed] if isinstance(each, Launch)}
+    in_a_run = {
+        (each.kernel, each.node) for each in assembly.launches[: assembly.timed] if isinstance(each, KernelLaunch)
+    }
     launches = Counter(kernel for kernel, _ in in_a_run)
     fusions = {placement.kernel: placement.fusion for placement in placements}
 

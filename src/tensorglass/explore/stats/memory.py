@@ -15,7 +15,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.types import TupleType, Type, compatible
 from tensorglass.kernels.memory.arena import timeline
-from tensorglass.kernels.memory.plans import Action, Copy, Launch, slots_of
+from tensorglass.kernels.memory.plans import Action, Copy, KernelLaunch, slots_of
 from tensorglass.primitives import OPS
 
 
@@ -284,6 +284,6 @@ def exact(assembly: Assembly[Any], ruler: Ruler, threads: int) -> Timeline:
 
 
 def _node_of(action: Action) -> Node | None:
-    if isinstance(action, Launch):
+    if isinstance(action, KernelLaunch):
         return action.node
     return action.source.origin if isinstance(action, Copy) else None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tensorglass.formats.hlo.lexicon import COMMENT, NAME
+from tensorglass.formats.hlo.lexer import COMMENT, NAME
 from tensorglass.ir.attributes import Reference, Verbatim
 from tensorglass.primitives import OPS
 from tensorglass.primitives.attributes import WINDOW_FIELDS, Form

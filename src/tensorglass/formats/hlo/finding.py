@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorglass.formats.hlo.lexicon import NAME
+from tensorglass.formats.hlo.lexer import NAME
 from tensorglass.formats.hlo.parser import COMPUTATION, HEADER, HloParser, Progress
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module

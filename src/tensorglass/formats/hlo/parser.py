@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorglass.formats.hlo.attributes import callee_form, read_attribute
-from tensorglass.formats.hlo.lexicon import BLANK, NAME, Lexicon
+from tensorglass.formats.hlo.lexer import BLANK, NAME, HloLexer
 from tensorglass.formats.hlo.order import with_order
 from tensorglass.ir.attributes import Reference, Verbatim
 from tensorglass.ir.errors import Error
@@ -56,7 +56,7 @@ _PLAIN_ATTRIBUTE = re.compile(
 _LONGEST_CACHED_LITERAL = 30
 
 
-class HloParser(Lexicon):
+class HloParser(HloLexer):
     """Parses modules one after another from its position in a text. They share its caches."""
 
     def __init__(self, text: str, file: str, progress: Progress | None = None) -> None:

@@ -12,7 +12,7 @@ from tensorglass.kernels.cpu import costs
 from tensorglass.kernels.cpu.products import best_register_tile, tile_product
 from tensorglass.kernels.cpu.tiling import CpuTiling
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points, previous_power_of_two, without
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule, is_reorderable
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, is_reorderable
 
 _MOST_UNROLLED_WORK = 160
 """The most instructions in an unrolled loop body."""
@@ -32,12 +32,12 @@ def choose_schedule(algorithm: Algorithm, target: Target, threads: int) -> Kerne
     """Schedule every nest. If the kernel runs a row at a time, only its loop over rows is parallel."""
     row = algorithm.row
     threads_in_nest = None if row else threads
-    schedulers = [Scheduler(Schedule.of(nest, row)) for nest in algorithm.nests]
+    schedulers = [Scheduler(NestSchedule.of(nest, row)) for nest in algorithm.nests]
     cost = sum(_schedule_nest(scheduler, target, threads_in_nest) for scheduler in schedulers)
     nests = tuple(scheduler.schedule for scheduler in schedulers)
     if not row:
         return KernelSchedule(algorithm, nests)
-    rows = Scheduler(Schedule.of_rows(row))
+    rows = Scheduler(NestSchedule.of_rows(row))
     CpuTiling([row]).apply(rows, cost * points([row]), threads)
     return KernelSchedule(algorithm, nests, rows.schedule)
 

@@ -7,7 +7,7 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Size, estimate
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.schedule.scheduler import ceil_div, points
-from tensorglass.kernels.schedule.schedules import Schedule
+from tensorglass.kernels.schedule.schedules import NestSchedule
 from tensorglass.primitives import OPS
 
 SCATTERED = 3.0
@@ -43,12 +43,12 @@ def epilogue_accesses(nest: Nest) -> list[Size]:
     return load_indices(nest.final) + [write.index for write in nest.writes]
 
 
-def stride_length(schedule: Schedule, index: Size, axis: Axis) -> int:
+def stride_length(schedule: NestSchedule, index: Size, axis: Axis) -> int:
     """Estimate the absolute stride of an access along an axis. An uneven one counts as 0."""
     return abs(estimate(schedule.stride(index, axis) or 0))
 
 
-def vectorised_cost(schedule: Schedule, axis: Axis | None, width: int, unrolled: Sequence[Axis] = ()) -> float:
+def vectorised_cost(schedule: NestSchedule, axis: Axis | None, width: int, unrolled: Sequence[Axis] = ()) -> float:
     """The cost of a nest with vectors of `width` lanes along one axis, or in scalars if that is None.
 
     A gather is cheaper if it is contiguous along an `unrolled` axis, since it becomes a transpose.
@@ -80,7 +80,7 @@ def vectorised_cost(schedule: Schedule, axis: Axis | None, width: int, unrolled:
 
 
 def point_cost(
-    schedule: Schedule, nodes: Sequence[Node], accesses: Sequence[Size], axis: Axis | None, width: int
+    schedule: NestSchedule, nodes: Sequence[Node], accesses: Sequence[Size], axis: Axis | None, width: int
 ) -> float:
     """The cost of some arithmetic and accesses at one point, with vectors along `axis` or in scalars."""
     if axis is None:

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from tensorglass.ir.nests import Role
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points
-from tensorglass.kernels.schedule.steps import Accumulate, Parallelize, Prefetch, Stage
+from tensorglass.kernels.schedule.steps import Accumulate, Parallelize, PrefetchLoad, StageLoad
 
 _SMALLEST_TASK = 12_000
 """In instructions. With less, handing a task to another core costs more than it saves."""
@@ -45,9 +45,9 @@ class CpuTiling:
             scheduler.do(Parallelize(axis.name))
         scheduler.unroll_and_vectorize(self.unrolled, self.vector)
         if self.staged:
-            scheduler.do(Stage(self.staged, in_block[0].name))
+            scheduler.do(StageLoad(self.staged, in_block[0].name))
         if self.prefetched and around_block:
-            scheduler.do(Prefetch(self.prefetched, in_block[0].name))
+            scheduler.do(PrefetchLoad(self.prefetched, in_block[0].name))
         if self.blocks:
             scheduler.do(Accumulate(micro_kernel[0].name))
 

@@ -23,7 +23,7 @@ from tensorglass.kernels.schedule.scheduler import (
     previous_power_of_two,
     without,
 )
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule, is_reorderable, iterations
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, is_reorderable, iterations
 from tensorglass.kernels.schedule.steps import Bind
 
 _BUSY_THREADS = 1 << 17
@@ -51,7 +51,7 @@ def choose_schedule(algorithm: Algorithm) -> KernelSchedule:
     """Schedule every nest. If the kernel runs a row at a time, each row gets a block."""
     if algorithm.row:
         return _schedule_by_rows(algorithm, algorithm.row)
-    schedules: list[Schedule] = []
+    schedules: list[NestSchedule] = []
     temporaries = list(algorithm.temporaries)
     for nest in algorithm.nests:
         schedule = _schedule_nest(nest)
@@ -67,7 +67,7 @@ def choose_schedule(algorithm: Algorithm) -> KernelSchedule:
 
 
 def _schedule_by_rows(algorithm: Algorithm, row: Axis) -> KernelSchedule:
-    rows = Scheduler(Schedule.of_rows(row))
+    rows = Scheduler(NestSchedule.of_rows(row))
     rows.do(Bind(row.name, "block"))
     threads = _threads_per_row(algorithm.nests, row)
     nests = tuple(_schedule_nest(nest, row, threads) for nest in algorithm.nests)
@@ -84,7 +84,7 @@ def _threads_per_row(nests: Sequence[Nest], row: Axis) -> int:
     return max(WARP, min(most, next_power_of_two(longest // 8)))
 
 
-def _expose_parallelism(schedule: Schedule) -> tuple[list[Nest], list[Buffer]]:
+def _expose_parallelism(schedule: NestSchedule) -> tuple[list[Nest], list[Buffer]]:
     """Equivalent nests and their temporaries if a schedule leaves most of the GPU idle, or else its own nest."""
     nest = schedule.nest
     threads = iterations([loop for loop in schedule.loops if loop.mode in (Mode.BLOCK, Mode.THREAD)])
@@ -97,7 +97,7 @@ def _expose_parallelism(schedule: Schedule) -> tuple[list[Nest], list[Buffer]]:
     return [nest], []
 
 
-def _terms_per_thread(schedule: Schedule) -> int:
+def _terms_per_thread(schedule: NestSchedule) -> int:
     """Estimate the iterations of reduced and ordered loops that each thread runs one after another."""
     symbolic = [axis for axis in schedule.nest.axes if not isinstance(axis.extent, int)]
     if symbolic and all(axis.role is not Role.FREE for axis in symbolic):
@@ -106,8 +106,8 @@ def _terms_per_thread(schedule: Schedule) -> int:
     return iterations([loop for loop in serial if loop.axis.role is not Role.FREE])
 
 
-def _schedule_nest(nest: Nest, row: Axis | None = None, threads: int = THREADS) -> Schedule:
-    scheduler = Scheduler(Schedule.of(nest, row))
+def _schedule_nest(nest: Nest, row: Axis | None = None, threads: int = THREADS) -> NestSchedule:
+    scheduler = Scheduler(NestSchedule.of(nest, row))
     scheduler.normalise()
     is_in_rows = row is not None
     tiling = None
@@ -233,7 +233,7 @@ def _tile_reduction(scheduler: Scheduler, threads: int, is_in_rows: bool) -> Gpu
     return GpuTiling(blocks, threads=bound, serial=serial, accumulated=accumulated)
 
 
-def _sectors(schedule: Schedule, axis: Axis) -> float:
+def _sectors(schedule: NestSchedule, axis: Axis) -> float:
     """Roughly how many memory sectors a warp along an axis loads, for each of its threads that has work."""
     distances = [schedule.distance(load.attributes["index"], axis) for load in _loads(schedule.nest.repeated)]
     idle_lanes = WARP / points([axis]) / 4

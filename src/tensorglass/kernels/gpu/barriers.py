@@ -25,7 +25,7 @@ from tensorglass.ir.loops import (
     Statement,
     Store,
     loaded_by,
-    peeled,
+    perfect_nest,
     statements_in,
     stored_by,
 )
@@ -40,7 +40,7 @@ _MOST_PRIVATE = 256
 """The most elements of one buffer that a thread keeps in registers."""
 
 
-def synchronised(kernel: Kernel) -> Kernel:
+def with_barriers(kernel: Kernel) -> Kernel:
     """Give a kernel its barriers and memory spaces. Code outside the block loops is run by a single block."""
     body: Block = ()
     lasting = lasting_buffers(kernel.body)
@@ -70,7 +70,7 @@ def _synchronise_block(block: Block, lasting: Container[Buffer] = ()) -> Block:
 
 def threads_of(statement: Statement) -> tuple[list[For], Block]:
     """The thread loops that a statement begins with, and what is inside them."""
-    return peeled((statement,), lambda mode: mode is Mode.THREAD)
+    return perfect_nest((statement,), lambda mode: mode is Mode.THREAD)
 
 
 def block_size(block: Block) -> int:
@@ -86,21 +86,21 @@ def _is_thread_loop(statement: Statement) -> bool:
     return isinstance(statement, For) and statement.mode is Mode.THREAD
 
 
-def common_statements(block: Block) -> Iterator[Statement]:
+def block_level_statements(block: Block) -> Iterator[Statement]:
     """The statements that a whole GPU block runs together, down to and including its outermost thread loops."""
     for statement in block:
         yield statement
         if isinstance(statement, For | If) and not _is_thread_loop(statement):
-            yield from common_statements(statement.body)
+            yield from block_level_statements(statement.body)
 
 
 # Memory spaces
 
 
-def part_of_each_thread(block: Block) -> dict[Buffer, int | None]:
+def private_lengths(block: Block) -> dict[Buffer, int | None]:
     """For each buffer, how many elements each thread has to itself, or None if threads touch one another's."""
     found: defaultdict[Buffer, set[int | None]] = defaultdict(set)
-    for statement in common_statements(block):
+    for statement in block_level_statements(block):
         threads, inside = threads_of(statement)
         accesses = statements_in(inside) if threads else [statement]
         for access in accesses:
@@ -127,8 +127,8 @@ def _private_length(buffer: Buffer, index: Size, threads: Sequence[For]) -> int 
 
 def _memory_spaces(block: Block, lasting: Container[Buffer]) -> dict[Buffer, Space]:
     """Choose the buffers for registers and, smallest first, for shared memory. The rest are left out."""
-    private_length = part_of_each_thread(block)
-    declared = dict.fromkeys(local.buffer for local in common_statements(block) if isinstance(local, Local))
+    private_length = private_lengths(block)
+    declared = dict.fromkeys(local.buffer for local in block_level_statements(block) if isinstance(local, Local))
     candidates = [buffer for buffer in declared if buffer in private_length and buffer not in lasting]
     spaces = {}
     room = _SHARED_BYTES

@@ -13,7 +13,7 @@ from tensorglass.ir.types import TensorType
 from tensorglass.kernels.lower.accumulators import Accumulators
 from tensorglass.kernels.lower.tails import LoopContext, guarded
 from tensorglass.kernels.lower.tiles import Tile, point_at
-from tensorglass.kernels.schedule.schedules import Loop, Schedule, iterations
+from tensorglass.kernels.schedule.schedules import Loop, NestSchedule, iterations
 from tensorglass.primitives import scalar
 
 _MOST_UNROLLED_ROUNDS = 8
@@ -73,7 +73,7 @@ class ThreadAccumulators(Accumulators):
 class SharedTile(Tile):
     """A staged copy in shared memory. It keeps the order of its source, so that filling it is coalesced."""
 
-    def __init__(self, name: str, schedule: Schedule, load: Node, loops: Sequence[Loop]) -> None:
+    def __init__(self, name: str, schedule: NestSchedule, load: Node, loops: Sequence[Loop]) -> None:
         distance = {loop: schedule.distance(load.attributes["index"], loop.axis) for loop in loops}
         super().__init__(name, [load.dtype], sorted(loops, key=lambda loop: -distance[loop]))
         self._thread_count = iterations(schedule.threads)

@@ -8,7 +8,7 @@ from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import next_power_of_two
 from tensorglass.kernels.gpu.tiling import THREADS, GpuTiling, block_long_sum, split
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points, sum_of_products, without
-from tensorglass.kernels.schedule.schedules import Schedule
+from tensorglass.kernels.schedule.schedules import NestSchedule
 
 _TERMS_PER_ROUND = 16
 """The depth of the tiles in shared memory."""
@@ -65,7 +65,7 @@ def _tile_side(scheduler: Scheduler, axes: Axes, thread_count: int) -> tuple[Axe
     return blocks, tile, threads
 
 
-def _loads_to_stage(schedule: Schedule, term: Node) -> list[str]:
+def _loads_to_stage(schedule: NestSchedule, term: Node) -> list[str]:
     """The loads in a term, except those that give the address or the mask of another load."""
     indirect = {node for load in schedule.loads.values() for node in post_order(load.operands)}
     direct = set(post_order([term])) - indirect

@@ -6,7 +6,7 @@ from math import isqrt
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.nests import Axis
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points, without
-from tensorglass.kernels.schedule.steps import Accumulate, Bind, Stage
+from tensorglass.kernels.schedule.steps import Accumulate, Bind, StageLoad
 
 THREADS = 256
 """The usual size of a block. Several such fit on each multiprocessor of any GPU."""
@@ -41,7 +41,7 @@ class GpuTiling:
             scheduler.do(Bind(axis.name, "thread"))
         scheduler.unroll_and_vectorize(self.unrolled, self.vector)
         for load in self.staged:
-            scheduler.do(Stage(load, self.threads[0].name))
+            scheduler.do(StageLoad(load, self.threads[0].name))
         if self.accumulated:
             scheduler.do(Accumulate(self.accumulated.name))
 

@@ -12,7 +12,7 @@ from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, leaves, substitut
 from tensorglass.kernels.lower.tiles import point_at, rolled
 from tensorglass.kernels.memory.arena import ALIGNMENT
 from tensorglass.kernels.schedule.scheduler import ceil_div
-from tensorglass.kernels.schedule.schedules import Loop, Schedule, iterations
+from tensorglass.kernels.schedule.schedules import Loop, NestSchedule, iterations
 
 _WIDEST_TRANSPOSE = 16
 _LARGEST_WINDOW = 9
@@ -21,7 +21,7 @@ _MOST_PREFETCHES = 3
 """In one iteration. If more were needed, the loads would come as fast as any prefetch could."""
 
 
-def packing_loops(schedule: Schedule, load: Node, loops: Sequence[Loop]) -> tuple[list[Loop], dict[Atom, Size]]:
+def packing_loops(schedule: NestSchedule, load: Node, loops: Sequence[Loop]) -> tuple[list[Loop], dict[Atom, Size]]:
     """Choose the loops that copy a load at each point of `loops`, and give the old variables in terms of them.
 
     If vectors would run across the rows of the source, a stretch of each row is unrolled around them.
@@ -47,7 +47,7 @@ def packing_loops(schedule: Schedule, load: Node, loops: Sequence[Loop]) -> tupl
     return new_loops, point_at(position, [loop.axis for loop in row])
 
 
-def _contiguous_loops(schedule: Schedule, loops: Sequence[Loop], strides: Mapping[Loop, Size | None]) -> list[Loop]:
+def _contiguous_loops(schedule: NestSchedule, loops: Sequence[Loop], strides: Mapping[Loop, Size | None]) -> list[Loop]:
     """The loops, outermost first, that together walk consecutive elements and have no tail."""
     with_tails = {variable for limit in schedule.limits for variable in limit.variables}
     found: list[Loop] = []
@@ -62,7 +62,7 @@ def _odd_part(number: int) -> int:
     return number // gcd(number, 1 << 30)
 
 
-def prefetches(schedule: Schedule, load: Node, position: int) -> list[Prefetch]:
+def prefetches(schedule: NestSchedule, load: Node, position: int) -> list[Prefetch]:
     """The prefetches for one iteration of the serial loops from `position` inwards.
 
     The cache lines that the next run of those loops will load are dealt out evenly among the

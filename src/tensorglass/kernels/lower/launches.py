@@ -11,14 +11,17 @@ from tensorglass.ir.nests import Algorithm
 from tensorglass.ir.nodes import Node
 from tensorglass.kernels.lower.algorithms import algorithm_of
 from tensorglass.kernels.lower.lowering import lower
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Step
+from tensorglass.kernels.schedule.schedules import KernelSchedule, ScheduleStep
 from tensorglass.kernels.schedule.user_schedules import Schedule
 from tensorglass.passes.cse import structure_of
 from tensorglass.primitives.context import OpContext
 
 
 def make_kernels(
-    module: Module, choose: Callable[[Algorithm], KernelSchedule], given: Mapping[str, Schedule], spreads: type[Step]
+    module: Module,
+    choose: Callable[[Algorithm], KernelSchedule],
+    given: Mapping[str, Schedule],
+    spreads: type[ScheduleStep],
 ) -> tuple[Module, dict[str, KernelSchedule]]:
     """Also returns the schedule of each kernel."""
     kernels: dict[Hashable, Kernel] = {}

@@ -17,7 +17,7 @@ from itertools import pairwise
 from tensorglass.ir.loops import Block, If, Kernel, Local, Mode, Statement, Store, Substitution
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom, Size, substitute
-from tensorglass.kernels.gpu.barriers import synchronised
+from tensorglass.kernels.gpu.barriers import with_barriers
 from tensorglass.kernels.gpu.cooperation import SharedTile, ThreadAccumulators
 from tensorglass.kernels.lower.accumulators import Accumulators
 from tensorglass.kernels.lower.fetching import packing_loops, prefetches
@@ -25,8 +25,8 @@ from tensorglass.kernels.lower.placement import place_nodes
 from tensorglass.kernels.lower.tails import LoopContext
 from tensorglass.kernels.lower.tiles import Tile, rolled
 from tensorglass.kernels.schedule.scheduler import instruction_count
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Schedule, iterations
-from tensorglass.kernels.schedule.steps import Accumulate, Prefetch, Stage
+from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, iterations
+from tensorglass.kernels.schedule.steps import Accumulate, PrefetchLoad, StageLoad
 from tensorglass.primitives.scalar import Scalar, multiply_add
 
 _MOST_UNROLLED_WORK = 160
@@ -46,13 +46,13 @@ def lower(schedule: KernelSchedule) -> Kernel:
     if rows:
         body = LoopContext(rows.limits).around(rows.loops, body)
     kernel = Kernel(algorithm.name, algorithm.inputs, algorithm.outputs, place_nodes(body))
-    return synchronised(kernel)
+    return with_barriers(kernel)
 
 
 class _AxesToLoops(Substitution):
     """Rewrites the nodes of a nest, which are in terms of its axes, in terms of its loop variables."""
 
-    def __init__(self, schedule: Schedule, outer: Mapping[Atom, Size], nodes: Mapping[Node, Node]) -> None:
+    def __init__(self, schedule: NestSchedule, outer: Mapping[Atom, Size], nodes: Mapping[Node, Node]) -> None:
         super().__init__(outer, nodes)
         self._indices = schedule.indices
 
@@ -63,22 +63,22 @@ class _AxesToLoops(Substitution):
 class _NestLowering:
     """Lowers one nest. `outer` gives the row in terms of the loops over rows, if the kernel has those."""
 
-    def __init__(self, schedule: Schedule, outer: Mapping[Atom, Size]) -> None:
+    def __init__(self, schedule: NestSchedule, outer: Mapping[Atom, Size]) -> None:
         self.schedule = schedule
         self.outer = outer
         self.loops = schedule.loops
         self.fold = schedule.nest.fold
-        self.stages = {step: self._tile_for(step) for step in schedule.steps if isinstance(step, Stage)}
+        self.stages = {step: self._tile_for(step) for step in schedule.steps if isinstance(step, StageLoad)}
         self.packed_loads = {step: tile.load()[0] for step, tile in self.stages.items()}
         self.levels = self._accumulator_levels()
 
     def block(self) -> Block:
         return self._lower_from(0, LoopContext(self.schedule.limits))
 
-    def _position_of(self, step: Stage | Prefetch | Accumulate) -> int:
+    def _position_of(self, step: StageLoad | PrefetchLoad | Accumulate) -> int:
         return self.schedule.position[step.before]
 
-    def _tile_for(self, stage: Stage) -> Tile:
+    def _tile_for(self, stage: StageLoad) -> Tile:
         load = self.schedule.loads[stage.load]
         position = self._position_of(stage)
         variables = self.schedule.variables(load)
@@ -142,7 +142,7 @@ class _NestLowering:
             return ()
         hints = []
         for step in self.schedule.steps:
-            if isinstance(step, Prefetch) and self._position_of(step) <= position:
+            if isinstance(step, PrefetchLoad) and self._position_of(step) <= position:
                 hints += prefetches(self.schedule, self.schedule.loads[step.load], self._position_of(step))
         values = dict(self.outer)
         values.update({loop.axis.symbol: 0 for loop in self.loops[position + 1 :]})

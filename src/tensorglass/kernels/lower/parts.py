@@ -16,7 +16,7 @@ from tensorglass.ir.loops import (
     Prefetch,
     Statement,
     loaded_by,
-    peeled,
+    perfect_nest,
     statements_in,
     stored_by,
 )
@@ -25,7 +25,7 @@ from tensorglass.kernels.memory.arena import aligned
 
 
 @dataclass(frozen=True)
-class Part:
+class KernelPart:
     """A piece of a kernel that is one parallel region on the CPU, or one launch on a GPU."""
 
     loops: Sequence[For]
@@ -49,17 +49,17 @@ def is_outermost_loop(statement: Statement) -> bool:
     return isinstance(statement, For) and statement.mode.is_outermost
 
 
-def parts_of(body: Block) -> list[Part]:
+def parts_of(body: Block) -> list[KernelPart]:
     """Cut the body of a kernel into parts. Serial code that stores nothing is dropped."""
-    parts: list[Part] = []
+    parts: list[KernelPart] = []
     for is_parallel, group in groupby(body, is_outermost_loop):
         statements = tuple(group)
         if is_parallel:
             for statement in statements:
-                loops, inside = peeled((statement,), lambda mode: mode.is_outermost)
-                parts.append(Part(loops, inside))
+                loops, inside = perfect_nest((statement,), lambda mode: mode.is_outermost)
+                parts.append(KernelPart(loops, inside))
         elif stored_by(statements):
-            parts.append(Part([], statements))
+            parts.append(KernelPart([], statements))
     return parts
 
 

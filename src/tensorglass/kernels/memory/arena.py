@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Size
-from tensorglass.kernels.memory.plans import Action, Choose, Plan, Repeat, Slot, slots_of
+from tensorglass.kernels.memory.plans import Action, Plan, Slot, Switch, WhileLoop, slots_of
 
 ALIGNMENT = 64
 """A cache line, and the widest vector."""
@@ -48,15 +48,15 @@ class _Liveness:
 
     def visit(self, actions: Sequence[Action]) -> None:
         for action in actions:
-            if isinstance(action, Repeat):
+            if isinstance(action, WhileLoop):
                 self._visit_loop(action)
                 continue
             self._use(action, slots_of(action))
-            if isinstance(action, Choose):
+            if isinstance(action, Switch):
                 for branch in action.branches:
                     self.visit(branch)
 
-    def _visit_loop(self, loop: Repeat) -> None:
+    def _visit_loop(self, loop: WhileLoop) -> None:
         entry_time = len(self.actions)
         earlier_uses = len(self._uses)
         self.visit(loop.test)

@@ -45,7 +45,7 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class KernelLaunch:
     """Run a kernel."""
 
     node: Node
@@ -58,7 +58,7 @@ class Launch:
 class Derived:
     """A constant that is one output of a launch on other constants, which runs once, at load time."""
 
-    launch: Launch
+    launch: KernelLaunch
     output: int
 
 
@@ -75,7 +75,7 @@ class Copy:
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
+class WhileLoop:
     """A `while` loop: run `test`, which sets `condition`, and then `body`, until the condition is false."""
 
     test: Sequence[Action]
@@ -84,7 +84,7 @@ class Repeat:
 
 
 @dataclass(frozen=True, eq=False)
-class Choose:
+class Switch:
     """Run the one branch that `selector` picks."""
 
     selector: Slot
@@ -92,14 +92,14 @@ class Choose:
 
 
 @dataclass(frozen=True, eq=False)
-class Require:
+class Assertion:
     """Stop with the error of a `require` node unless `condition` holds."""
 
     node: Node
     condition: Slot
 
 
-Action: TypeAlias = Launch | Copy | Repeat | Choose | Require
+Action: TypeAlias = KernelLaunch | Copy | WhileLoop | Switch | Assertion
 STEPS = ("launch", "while", "conditional", "require")
 """The ops that become actions."""
 _Value: TypeAlias = tuple[Node, int]
@@ -137,17 +137,17 @@ def actions_in(actions: Iterable[Action]) -> Iterator[Action]:
     """Every action, at any depth."""
     for action in actions:
         yield action
-        if isinstance(action, Repeat):
+        if isinstance(action, WhileLoop):
             yield from actions_in([*action.test, *action.body])
-        elif isinstance(action, Choose):
+        elif isinstance(action, Switch):
             yield from actions_in(inner for branch in action.branches for inner in branch)
 
 
 def slots_of(action: Action) -> Sequence[Slot]:
     """The slots that an action itself touches, without those of the actions inside it."""
-    if isinstance(action, Launch | Copy):
+    if isinstance(action, KernelLaunch | Copy):
         return [slot.home for slot in action.slots]
-    if isinstance(action, Choose):
+    if isinstance(action, Switch):
         return [action.selector.home]
     return [action.condition.home]
 
@@ -206,7 +206,7 @@ def _bytes_in(buffers: Sequence[Buffer]) -> int:
 def _worth_double_buffering(body: Sequence[Action], state: Sequence[Slot]) -> list[Slot]:
     """The large slots of a loop's state that each iteration would copy back."""
     # Double buffering plans the body again, which would be exponential in nested loops.
-    if any(isinstance(action, Repeat) for action in actions_in(body)):
+    if any(isinstance(action, WhileLoop) for action in actions_in(body)):
         return []
     copied = {action.target for action in body if isinstance(action, Copy)}
     return [slot for slot in state if slot in copied and estimate(slot.type.bytes) >= _COSTLY_COPY]
@@ -321,7 +321,7 @@ class _Planner:
         values = self._read_by(node)
         arguments = [self.slot_of[value] for value in values]
         if kernel.name in self.trusted and _can_run_at_load_time(kernel, arguments):
-            launch = Launch(node, kernel, arguments)
+            launch = KernelLaunch(node, kernel, arguments)
             return [Slot(buffer.type, node, Derived(launch, number)) for number, buffer in enumerate(kernel.outputs)]
 
         slots: dict[Buffer, Slot] = {}
@@ -331,12 +331,12 @@ class _Planner:
         for buffer in kernel.outputs:
             if buffer not in slots:
                 slots[buffer] = self._allocate(buffer.type, node)
-        self.actions.append(Launch(node, kernel, list(slots.values())))
+        self.actions.append(KernelLaunch(node, kernel, list(slots.values())))
         return [slots[buffer] for buffer in kernel.outputs]
 
     def _require(self, ctx: OpContext) -> list[Slot]:
         value, condition = map(self._slots, ctx.node.operands)
-        self.actions.append(Require(ctx.node, condition[0]))
+        self.actions.append(Assertion(ctx.node, condition[0]))
         return value
 
     def _while(self, ctx: OpContext) -> list[Slot]:
@@ -361,8 +361,8 @@ class _Planner:
             second = iteration(swapped, state)
             copy_back = [Copy(spare, slot) for slot, spare in spares.items()]
             first = iteration(state, swapped)
-            body = [*first, *second_test.actions, Choose(second_test.results[0], [second, copy_back])]
-        self.actions.append(Repeat(test.actions, test.results[0], body))
+            body = [*first, *second_test.actions, Switch(second_test.results[0], [second, copy_back])]
+        self.actions.append(WhileLoop(test.actions, test.results[0], body))
         return state
 
     def _conditional(self, ctx: OpContext) -> list[Slot]:
@@ -371,5 +371,5 @@ class _Planner:
         planned = [
             self._callee(branch, slots).deliver(results) for branch, slots in zip(branches(ctx), arguments, strict=True)
         ]
-        self.actions.append(Choose(selector[0], planned))
+        self.actions.append(Switch(selector[0], planned))
         return results

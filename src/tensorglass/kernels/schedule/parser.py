@@ -7,23 +7,23 @@ from numbers import Integral
 from typing import Any
 
 from tensorglass.ir.errors import Error
-from tensorglass.kernels.schedule.schedules import PLAIN_NEST, PLAIN_ROWS, Step
+from tensorglass.kernels.schedule.schedules import PLAIN_NEST, PLAIN_ROWS, ScheduleStep
 from tensorglass.kernels.schedule.steps import (
     Accumulate,
     Bind,
-    Merge,
+    MergeLoops,
     Parallelize,
-    Prefetch,
+    PrefetchLoad,
     Reorder,
     Split,
-    Stage,
+    StageLoad,
     Unroll,
     Vectorize,
 )
 
 _KINDS: dict[str, Any] = {
     kind.keyword: kind
-    for kind in (Split, Merge, Reorder, Vectorize, Unroll, Parallelize, Bind, Stage, Prefetch, Accumulate)
+    for kind in (Split, MergeLoops, Reorder, Vectorize, Unroll, Parallelize, Bind, StageLoad, PrefetchLoad, Accumulate)
 }
 _STRING = r'"(?:[^"\\]|\\.)*"'
 # The groups: a semicolon; a phrase for no steps; the name and the arguments of a step; anything else.
@@ -31,7 +31,7 @@ _ITEM = re.compile(rf'(;)|({PLAIN_NEST}|{PLAIN_ROWS})|(\w+)\s*\(((?:{_STRING}|[^
 _ARGUMENT = re.compile(rf'%?({_STRING})|([^\s,"]+)')
 
 
-def make_step(name: str, *arguments: Any) -> Step:
+def make_step(name: str, *arguments: Any) -> ScheduleStep:
     """Build the step with this keyword, after checking the number and the types of its arguments."""
     kind = _KINDS[name]
     values = tuple(map(_plain_value, arguments))
@@ -45,7 +45,7 @@ def make_step(name: str, *arguments: Any) -> Step:
     if [type(value) for value in values] != wanted_types:
         given = ", ".join(map(repr, arguments)) or "nothing"
         raise Error(f"{name} takes {takes}, but is given {given}")
-    step: Step = Reorder(values) if kind is Reorder else kind(*values)
+    step: ScheduleStep = Reorder(values) if kind is Reorder else kind(*values)
     return step
 
 
@@ -56,9 +56,9 @@ def _plain_value(argument: Any) -> Any:
     return argument
 
 
-def read_sections(text: str) -> list[list[Step | str]]:
+def read_sections(text: str) -> list[list[ScheduleStep | str]]:
     """Parse what lies between the semicolons: steps, and the phrases that stand for no steps."""
-    sections: list[list[Step | str]] = [[]]
+    sections: list[list[ScheduleStep | str]] = [[]]
     for semicolon, phrase, name, arguments, other in _ITEM.findall(text):
         if semicolon:
             sections.append([])

@@ -8,8 +8,8 @@ from tensorglass.ir.errors import CompilerBug, Refusal
 from tensorglass.ir.nests import Axis, Fold, Nest, Role
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Apply, Size, estimate
-from tensorglass.kernels.schedule.schedules import Schedule, Step
-from tensorglass.kernels.schedule.steps import Merge, Reorder, Split, Unroll, Vectorize
+from tensorglass.kernels.schedule.schedules import NestSchedule, ScheduleStep
+from tensorglass.kernels.schedule.steps import MergeLoops, Reorder, Split, Unroll, Vectorize
 from tensorglass.primitives import OPS
 
 Axes = list[Axis]
@@ -54,10 +54,10 @@ def sum_of_products(nest: Nest) -> Fold | None:
 class Scheduler:
     """A mutable schedule for autoschedulers to work on. It takes the same checked steps that a user can."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: NestSchedule) -> None:
         self.schedule = schedule
 
-    def do(self, step: Step) -> None:
+    def do(self, step: ScheduleStep) -> None:
         """Take a step that must be legal."""
         outcome = self.schedule.then(step)
         if isinstance(outcome, Refusal):
@@ -86,7 +86,7 @@ class Scheduler:
         """Merge adjacent loops into one."""
         position = self.schedule.position[axes[0].name]
         for axis in axes[1:]:
-            self.do(Merge(self.axes()[position].name, axis.name))
+            self.do(MergeLoops(self.axes()[position].name, axis.name))
         return self.axes()[position]
 
     def tile(self, axes: Axes, size: float) -> tuple[Axes, Axes]:
@@ -141,13 +141,13 @@ class Scheduler:
         is_first_tail = not self.schedule.limits
         return is_longer and is_first_tail and axis.role is Role.FREE and bool(self.schedule.nest.fold)
 
-    def _merge_that_needs_no_division(self) -> Merge | None:
+    def _merge_that_needs_no_division(self) -> MergeLoops | None:
         indices = self.schedule.indices.values()
         for outer, inner in pairwise(self.axes()):
             if outer.role is not inner.role:
                 continue
             if all(_is_contiguous_across(index, outer, inner) for index in indices):
-                return Merge(outer.name, inner.name)
+                return MergeLoops(outer.name, inner.name)
         return None
 
 

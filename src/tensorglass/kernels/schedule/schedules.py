@@ -63,7 +63,7 @@ class TailLimit:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class NestSchedule:
     """The loops of one nest, and the steps that led to them."""
 
     nest: Nest
@@ -72,20 +72,20 @@ class Schedule:
     indices: Mapping[Size, Size]
     """Each index of the nest, in terms of the loops."""
     limits: tuple[TailLimit, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ScheduleStep, ...] = ()
 
     @staticmethod
-    def of(nest: Nest, row: Axis | None = None) -> Schedule:
+    def of(nest: Nest, row: Axis | None = None) -> NestSchedule:
         """One serial loop for each axis but the row, with the reduced axes innermost."""
         axes = sorted((axis for axis in nest.axes if axis != row), key=lambda axis: axis.role is Role.REDUCED)
-        return Schedule(nest, tuple(map(Loop, axes)), {index: index for index in nest.indices()})
+        return NestSchedule(nest, tuple(map(Loop, axes)), {index: index for index in nest.indices()})
 
     @staticmethod
-    def of_rows(row: Axis) -> Schedule:
+    def of_rows(row: Axis) -> NestSchedule:
         """One serial loop over the rows of a kernel, which goes around all of its nests."""
-        return Schedule(Nest((row,), ()), (Loop(row),), {row.symbol.size: row.symbol.size})
+        return NestSchedule(Nest((row,), ()), (Loop(row),), {row.symbol.size: row.symbol.size})
 
-    def then(self, step: Step) -> Schedule | Refusal:
+    def then(self, step: ScheduleStep) -> NestSchedule | Refusal:
         """Take one more step, if it is legal and leaves every earlier step legal."""
         for name in step.loops:
             if name not in self.position:
@@ -150,7 +150,9 @@ class Schedule:
             return not is_reorderable(self.nest)
         return loop.axis.role is Role.ORDERED
 
-    def replace_loops(self, old: Sequence[str], new: Sequence[Axis], values: Mapping[Atom, Size]) -> Schedule | Refusal:
+    def replace_loops(
+        self, old: Sequence[str], new: Sequence[Axis], values: Mapping[Atom, Size]
+    ) -> NestSchedule | Refusal:
         """Put new loops in place of adjacent old ones. `values` gives each old variable in terms of the new."""
         for name in old:
             if any(name in step.loops and not step.only_reindexes for step in self.steps):
@@ -176,8 +178,8 @@ class KernelSchedule:
     """The schedule of a whole kernel: one for each of its nests, and one for its rows."""
 
     algorithm: Algorithm
-    nests: tuple[Schedule, ...]
-    rows: Schedule | None = None
+    nests: tuple[NestSchedule, ...]
+    rows: NestSchedule | None = None
     """For the axis that the nests share, if there is one."""
     is_given: bool = False
     """Whether a user chose any of it."""
@@ -189,10 +191,10 @@ class KernelSchedule:
         return schedule_text(row_steps, [nest.steps for nest in self.nests])
 
 
-def schedule_text(rows: Sequence[Step] | None, nests: Sequence[Sequence[Step] | None]) -> str:
+def schedule_text(rows: Sequence[ScheduleStep] | None, nests: Sequence[Sequence[ScheduleStep] | None]) -> str:
     """Print a section for the rows, if given, and one for each nest. A nest that is None gets an empty one."""
 
-    def section(steps: Sequence[Step] | None, plain: str) -> str:
+    def section(steps: Sequence[ScheduleStep] | None, plain: str) -> str:
         if steps is None:
             return ""
         return " ".join(map(str, steps)) or plain
@@ -204,7 +206,7 @@ def schedule_text(rows: Sequence[Step] | None, nests: Sequence[Sequence[Step] | 
 
 
 @dataclass(frozen=True)
-class Step(ABC):
+class ScheduleStep(ABC):
     """A scheduling primitive with its arguments, such as `split(i0, 8)`."""
 
     keyword: ClassVar[str]
@@ -224,10 +226,10 @@ class Step(ABC):
     def loops(self) -> Sequence[str]:
         """The names of the loops that it acts on."""
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         """Change the loops of a schedule, or refuse. Use `then`, which also checks and records the step."""
         return schedule
 
-    def check_position(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
         """Refuse if the step's loop is in an illegal place. This is asked again after every later step."""
         return None

@@ -1,6 +1,6 @@
 """The scheduling primitives, each with its legality check.
 
-None changes what a nest computes, except for the order in which a sum is rounded. `Stage`, `Prefetch`
+None changes what a nest computes, except for the order in which a sum is rounded. `StageLoad`, `PrefetchLoad`
 and `Accumulate` leave the loops alone: they are only recorded here, and lowering carries them out.
 """
 
@@ -17,13 +17,13 @@ from tensorglass.ir.loops import MOST_LANES, MOST_THREADS, Mode, nodes_in
 from tensorglass.ir.nests import Axis
 from tensorglass.ir.nodes import post_order
 from tensorglass.ir.sizes import Atom, Size, Symbol
-from tensorglass.kernels.schedule.schedules import Schedule, Step, TailLimit, is_reorderable, iterations
+from tensorglass.kernels.schedule.schedules import NestSchedule, ScheduleStep, TailLimit, is_reorderable, iterations
 
 _MOST_ITERATIONS = {Mode.UNROLLED: 64, Mode.VECTOR: MOST_LANES, Mode.THREAD: MOST_THREADS}
 
 
 @dataclass(frozen=True)
-class Split(Step):
+class Split(ScheduleStep):
     """Split the loop `x` into an outer loop `xo` and an inner loop `xi` of `factor` iterations."""
 
     loop: str
@@ -35,7 +35,7 @@ class Split(Step):
     def loops(self) -> Sequence[str]:
         return [self.loop]
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         axis = schedule.loop(self.loop).axis
         factor = self.factor
         if factor < 1:
@@ -51,7 +51,7 @@ class Split(Step):
 
 
 @dataclass(frozen=True)
-class Merge(Step):
+class MergeLoops(ScheduleStep):
     """Merge the loop `x` and the loop `y` just inside it into one loop `x_y`: Halide's `fuse`."""
 
     outer: str
@@ -63,7 +63,7 @@ class Merge(Step):
     def loops(self) -> Sequence[str]:
         return [self.outer, self.inner]
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         outer, inner = (schedule.loop(name).axis for name in self.loops)
         if schedule.position[self.inner] != schedule.position[self.outer] + 1:
             return Refusal("{inner.name} is not just inside {outer.name}", inner=inner, outer=outer)
@@ -78,7 +78,7 @@ class Merge(Step):
 
 
 @dataclass(frozen=True)
-class Reorder(Step):
+class Reorder(ScheduleStep):
     """Put these loops in this order, in the places that they now have between them."""
 
     order: tuple[str, ...]
@@ -92,7 +92,7 @@ class Reorder(Step):
     def loops(self) -> Sequence[str]:
         return self.order
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         if len(set(self.order)) < len(self.order):
             return Refusal("a loop is named twice in {order}", order=list(self.order))
         moved = map(schedule.loop, self.order)
@@ -107,7 +107,7 @@ class Reorder(Step):
 
 
 @dataclass(frozen=True)
-class _SetMode(Step):
+class _SetMode(ScheduleStep):
     """A step that gives a serial loop another mode."""
 
     loop: str
@@ -120,7 +120,7 @@ class _SetMode(Step):
     def loops(self) -> Sequence[str]:
         return [self.loop]
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         loop = schedule.loop(self.loop)
         longest = _MOST_ITERATIONS.get(self.mode)
         details = {"name": self.loop, "loop": loop, "mode": self.mode, "longest": longest}
@@ -148,7 +148,7 @@ class Vectorize(_SetMode):
     keyword = "vectorize"
     mode = Mode.VECTOR
 
-    def check_position(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
         if schedule.loops[-1].axis.name != self.loop:
             return Refusal("the vector loop {name} must be innermost", name=self.loop)
         return None
@@ -160,7 +160,7 @@ class Parallelize(_SetMode):
     keyword = "parallelize"
     mode = Mode.PARALLEL
 
-    def check_position(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
         return _check_outermost(schedule, self.loop)
 
 
@@ -175,14 +175,14 @@ class Bind(_SetMode):
     def mode(self) -> Mode:
         return Mode(self.to)
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         if self.to not in (Mode.BLOCK, Mode.THREAD):
             return Refusal("{name} can be bound to block or thread, not to {to}", name=self.loop, to=self.to)
         if self.to == Mode.BLOCK and schedule.loop(self.loop).is_reduced:
             return Refusal("{name} is reduced, and blocks cannot combine their totals", name=self.loop)
         return super().apply(schedule)
 
-    def check_position(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
         if self.to == Mode.BLOCK:
             return _check_outermost(schedule, self.loop)
         threads = schedule.threads
@@ -201,7 +201,7 @@ class Bind(_SetMode):
         return None
 
 
-def _check_outermost(schedule: Schedule, name: str) -> Refusal | None:
+def _check_outermost(schedule: NestSchedule, name: str) -> Refusal | None:
     """Refuse unless every loop around this one has its mode."""
     mode = schedule.loop(name).mode
     for outer in schedule.loops[: schedule.position[name]]:
@@ -212,7 +212,7 @@ def _check_outermost(schedule: Schedule, name: str) -> Refusal | None:
 
 
 @dataclass(frozen=True)
-class _OnLoad(Step):
+class _OnLoad(ScheduleStep):
     """A step that acts on one load, just before one loop."""
 
     load: str
@@ -226,7 +226,7 @@ class _OnLoad(Step):
     def loops(self) -> Sequence[str]:
         return [self.before]
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         if self.load not in schedule.loads:
             return Refusal("there is no load {load}, only {loads}", load=self.load, loads=list(schedule.loads))
         if any(isinstance(step, type(self)) and step.load == self.load for step in schedule.steps):
@@ -237,11 +237,11 @@ class _OnLoad(Step):
                 return Refusal("{load} depends on what the nest itself computes", load=self.load)
         return schedule
 
-    def check_position(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
         return _check_room_before(schedule, self.before)
 
 
-class Stage(_OnLoad):
+class StageLoad(_OnLoad):
     """Before a loop, copy what it will load into a buffer, in the order in which it is used.
 
     This is the packing of BLIS, and the `cache_read` of TVM. On a GPU, outside the thread loops, the
@@ -252,20 +252,20 @@ class Stage(_OnLoad):
     participle = "staged"
 
 
-class Prefetch(_OnLoad):
+class PrefetchLoad(_OnLoad):
     """While a loop runs, prefetch what its next run will load, a little in each iteration."""
 
     keyword = "prefetch"
     participle = "prefetched"
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         if self.load in schedule.loads and nodes_in(schedule.loads[self.load].attributes["index"]):
             return Refusal("where {load} reads depends on data", load=self.load)
         return super().apply(schedule)
 
 
 @dataclass(frozen=True)
-class Accumulate(Step):
+class Accumulate(ScheduleStep):
     """Sum a loop into fresh accumulators, and add those to the outer ones when it ends.
 
     This keeps a register tile in registers, and a long sum accurate.
@@ -278,12 +278,12 @@ class Accumulate(Step):
     def loops(self) -> Sequence[str]:
         return [self.before]
 
-    def apply(self, schedule: Schedule) -> Schedule | Refusal:
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         if not is_reorderable(schedule.nest):
             return Refusal("{name} is not part of a fold that allows any order", name=self.before)
         return schedule
 
-    def check_position(self, schedule: Schedule) -> Refusal | None:
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
         position = schedule.position[self.before]
         is_reduced = [loop.is_reduced for loop in schedule.loops]
         if not (any(is_reduced[:position]) and any(is_reduced[position:])):
@@ -291,7 +291,7 @@ class Accumulate(Step):
         return _check_room_before(schedule, self.before)
 
 
-def _check_room_before(schedule: Schedule, name: str) -> Refusal | None:
+def _check_room_before(schedule: NestSchedule, name: str) -> Refusal | None:
     """Refuse if code before this loop would break up loops that run as one parallel grid."""
     position = schedule.position[name]
     mode = schedule.loop(name).mode

@@ -10,17 +10,17 @@ from typing import Any
 from tensorglass.ir.errors import Error, Refusal, counted
 from tensorglass.ir.locations import Location
 from tensorglass.ir.loops import Mode
-from tensorglass.kernels.schedule import schedules
 from tensorglass.kernels.schedule.parser import make_step, read_sections
 from tensorglass.kernels.schedule.schedules import (
     PLAIN_NEST,
     PLAIN_ROWS,
     KernelSchedule,
-    Step,
+    NestSchedule,
+    ScheduleStep,
     iterations,
     schedule_text,
 )
-from tensorglass.kernels.schedule.steps import Bind, Merge, Parallelize, Reorder, Split, Unroll
+from tensorglass.kernels.schedule.steps import Bind, MergeLoops, Parallelize, Reorder, Split, Unroll
 
 _MOST_UNROLLED_COPIES = 512
 _LARGEST_FACTOR = 1 << 20
@@ -37,8 +37,8 @@ class Schedule:
     def __init__(self, text: str = "") -> None:
         if not isinstance(text, str):
             raise Error(f"a schedule is made from its text, not from {type(text).__name__}")
-        self._nests: dict[int, tuple[Step, ...]] = {}
-        self._rows: tuple[Step, ...] | None = None
+        self._nests: dict[int, tuple[ScheduleStep, ...]] = {}
+        self._rows: tuple[ScheduleStep, ...] | None = None
         sections = read_sections(text)
         starts_with_rows = bool(sections[0]) and all(map(_is_for_rows, sections[0]))
         first_nest_section = 1 if starts_with_rows else 0
@@ -48,16 +48,16 @@ class Schedule:
                 self._add(item)
         self._current = 0
 
-    def _add(self, item: Step | str) -> None:
+    def _add(self, item: ScheduleStep | str) -> None:
         """Record a step. A phrase such as "as it is" adds none, but still turns the autoscheduler off."""
-        steps = (item,) if isinstance(item, Step) else ()
+        steps = (item,) if isinstance(item, ScheduleStep) else ()
         if _is_for_rows(item):
             self._rows = (self._rows or ()) + steps
         else:
             earlier = self._nests.get(self._current, ())
             self._nests = {**self._nests, self._current: earlier + steps}  # other schedules share the old dict
 
-    def _then(self, item: Step | str, current: int | None = None) -> Schedule:
+    def _then(self, item: ScheduleStep | str, current: int | None = None) -> Schedule:
         longer = Schedule()
         longer._nests = self._nests
         longer._rows = self._rows
@@ -124,7 +124,9 @@ class Schedule:
     def __hash__(self) -> int:
         return hash(str(self))
 
-    def in_place_of(self, ours: KernelSchedule, location: Location | None, spreads: type[Step]) -> KernelSchedule:
+    def in_place_of(
+        self, ours: KernelSchedule, location: Location | None, spreads: type[ScheduleStep]
+    ) -> KernelSchedule:
         """Override an automatic schedule (internal). `spreads` is the back end's step for parallel loops."""
         take = partial(_take_steps, location=location, spreads=spreads)
         name = ours.algorithm.name
@@ -133,14 +135,14 @@ class Schedule:
         for number, steps in self._nests.items():
             if number >= len(nests):
                 raise Error(f"@{name} has no nest {number}, since it has only {counted(len(nests), 'nest')}", location)
-            start = schedules.Schedule.of(nests[number].nest, row)
+            start = NestSchedule.of(nests[number].nest, row)
             nests[number] = take(steps, start, f"nest {number} of @{name}", is_in_rows=bool(row))
         rows = ours.rows
         if self._rows is not None:
             if not row:
                 step = self._rows[0] if self._rows else PLAIN_ROWS
                 raise Error(f"@{name} cannot take {step}: it does not run a row at a time", location)
-            start = schedules.Schedule.of_rows(row)
+            start = NestSchedule.of_rows(row)
             rows = take(self._rows, start, f"the rows of @{name}", is_in_rows=False)
         return replace(ours, nests=tuple(nests), rows=rows, is_given=True)
 
@@ -150,20 +152,20 @@ def _without_sigil(load: Any) -> Any:
     return load.removeprefix("%") if isinstance(load, str) else load
 
 
-def _is_for_rows(item: Step | str) -> bool:
-    if isinstance(item, Step):
+def _is_for_rows(item: ScheduleStep | str) -> bool:
+    if isinstance(item, ScheduleStep):
         return all(name.startswith(_ROW) for name in item.loops)
     return item == PLAIN_ROWS
 
 
 def _take_steps(
-    steps: tuple[Step, ...],
-    schedule: schedules.Schedule,
+    steps: tuple[ScheduleStep, ...],
+    schedule: NestSchedule,
     what: str,
     location: Location | None,
     is_in_rows: bool,
-    spreads: type[Step],
-) -> schedules.Schedule:
+    spreads: type[ScheduleStep],
+) -> NestSchedule:
     for step in steps:
         refusal = _check_user_step(step, schedule, is_in_rows, spreads)
         taken = schedule.then(step) if refusal is None else refusal
@@ -175,13 +177,15 @@ def _take_steps(
     return schedule
 
 
-def _check_user_step(step: Step, schedule: schedules.Schedule, is_in_rows: bool, spreads: type[Step]) -> Refusal | None:
+def _check_user_step(
+    step: ScheduleStep, schedule: NestSchedule, is_in_rows: bool, spreads: type[ScheduleStep]
+) -> Refusal | None:
     """Refuse what the steps do not check themselves, since no autoscheduler tries it."""
     if isinstance(step, Parallelize | Bind) and not isinstance(step, spreads):
         return Refusal("this back end shares {name} out with {other}", name=step.loop, other=spreads.keyword)
     is_outermost = isinstance(step, Parallelize) or (isinstance(step, Bind) and step.to == Mode.BLOCK)
     is_over_rows = not schedule.nest.writes
-    if is_over_rows and not (is_outermost or isinstance(step, Split | Merge | Reorder)):
+    if is_over_rows and not (is_outermost or isinstance(step, Split | MergeLoops | Reorder)):
         return Refusal("the loop {name} has whole nests inside it", name=step.loops[0])
     if is_in_rows and is_outermost:
         template = "{name} is inside the loop over rows, which is the one to {verb}"

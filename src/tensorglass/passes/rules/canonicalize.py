@@ -15,7 +15,7 @@ from tensorglass.primitives.context import OpContext, other_axes, place
 from tensorglass.primitives.movement import padded_shape
 from tensorglass.primitives.products import convolution_axes
 from tensorglass.primitives.reduction import operator_of
-from tensorglass.primitives.windows import Window
+from tensorglass.primitives.windows import WindowGeometry
 from tensorglass.tracing import graph
 from tensorglass.tracing.tracer import traced
 
@@ -27,7 +27,7 @@ _MOST_PIECES = 3
 def pad_before_convolving(node: Node, module: Module, x: Node, kernel: Node) -> Node | Refusal:
     """One padded copy costs far less than a test of the bounds beside every multiplication."""
     ctx = OpContext(node, module)
-    spatial = Window(ctx).padding
+    spatial = WindowGeometry(ctx).padding
     if all(amounts == (0, 0, 0) for amounts in spatial):
         return Refusal("it has no padding")
     padding = place((convolution_axes(ctx)[0], ((0, 0, 0), (0, 0, 0), *spatial)))
@@ -40,7 +40,7 @@ def pad_before_convolving(node: Node, module: Module, x: Node, kernel: Node) -> 
 
 @rule("reduce-window($x, $initial)", Label.ROUNDING)
 def keep_a_running_total(node: Node, module: Module, x: Node, initial: Node) -> Node | Refusal:
-    window, operator = Window(ctx := OpContext(node, module)), operator_of(ctx["to_apply"])
+    window, operator = WindowGeometry(ctx := OpContext(node, module)), operator_of(ctx["to_apply"])
     long = [axis for axis, size in enumerate(window.shape) if size != 1]
     if len(long) != 1 or sizes.at_most(window.shape[axis := long[0]], _LONGEST_WINDOW) or node.shape != x.shape:
         return Refusal("its window is short, or not along one whole axis")

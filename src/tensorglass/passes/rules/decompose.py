@@ -15,7 +15,7 @@ from tensorglass.ir.types import TensorType
 from tensorglass.matching.rules import Label, rule
 from tensorglass.primitives.context import OpContext, other_axes, pick, place
 from tensorglass.primitives.products import convolution_axes
-from tensorglass.primitives.windows import Window
+from tensorglass.primitives.windows import WindowGeometry
 from tensorglass.tracing import graph
 from tensorglass.tracing.combiners import ascending
 from tensorglass.tracing.library.indexing import take_along_clamped
@@ -28,7 +28,7 @@ _SHORTEST_GROUP = 4
 @rule("convolution($x, $kernel)", Label.ROUNDING)
 def skip_the_holes(node: Node, module: Module, x: Node, kernel: Node) -> Node | Refusal:
     """A transposed convolution spreads its input out with zeros. Each phase of its result needs only some taps."""
-    window, (_, _, axes) = Window(ctx := OpContext(node, module)), convolution_axes(ctx)
+    window, (_, _, axes) = WindowGeometry(ctx := OpContext(node, module)), convolution_axes(ctx)
     spacings, extents = [gap + 1 for _, _, gap in window.padding], pick(node.shape, axes[2:])
     is_plain = (
         {*window.strides, *window.dilations} == {1} and not any(window.reversals) and ctx["batch_group_count"] == 1
@@ -54,7 +54,7 @@ def skip_the_holes(node: Node, module: Module, x: Node, kernel: Node) -> Node | 
 
 
 def _phase(ctx: OpContext, spacings: list[int], phase: tuple[int, ...]) -> Node:
-    (x, kernel), window, (image_axes, kernel_axes, axes) = ctx.node.operands, Window(ctx), convolution_axes(ctx)
+    (x, kernel), window, (image_axes, kernel_axes, axes) = ctx.node.operands, WindowGeometry(ctx), convolution_axes(ctx)
     taps: list[Any] = [(0, extent, 1) for extent in kernel.shape]
     lengths, padding = [], []
     for at, (spacing, offset, (low, _, _)) in enumerate(zip(spacings, phase, window.padding, strict=True)):

@@ -8,7 +8,7 @@ from tensorglass.codegen.executables import Executable, RoutineABI
 from tensorglass.codegen.llvm.toolchain import Library
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.sizes import Sizes
-from tensorglass.ir.values import plainly_laid_out
+from tensorglass.ir.values import as_contiguous
 from tensorglass.runtime.cpu.routines import LoadedRoutine, empty
 from tensorglass.runtime.loader import Loader, Routine
 from tensorglass.system.memory import on_huge_pages
@@ -26,7 +26,7 @@ class HostLoader(Loader):
         return LoadedRoutine(abi, self.executable, self._library, self._threads, constants)
 
     def to_device(self, array: Array) -> Array:
-        return plainly_laid_out(array)
+        return as_contiguous(array)
 
     def run_initializer(self, routine: Routine, sources: Sequence[Array], known: Sizes) -> list[Array]:
         assert isinstance(routine, LoadedRoutine)

@@ -14,7 +14,7 @@ import numpy as np
 from tensorglass.codegen.cuda.kernels import ALIGNMENT
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
-from tensorglass.ir.values import Resident, plainly_laid_out
+from tensorglass.ir.values import Resident, as_contiguous
 from tensorglass.system.forking import import_lazily
 
 Memory: TypeAlias = Any
@@ -104,7 +104,7 @@ def placed(value: Array | DeviceArray) -> DeviceArray:
     """An array on the GPU: the value itself if it is there already, or else an uploaded copy."""
     if isinstance(value, DeviceArray):
         return value
-    array = plainly_laid_out(np.asarray(value))
+    array = as_contiguous(np.asarray(value))
     new = DeviceArray.empty(array.shape, array.dtype)
     if array.size:
         new.memory.set(array.reshape(-1).view(np.uint8))

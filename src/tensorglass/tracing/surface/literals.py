@@ -30,6 +30,6 @@ def literal(number: Number, type: Type) -> Node:
             raise Error(f"the literal {number} is not a value of {dtype}")
         return graph.constant(int(number), dtype)
     if isinstance(number, int) and dtypes.real_part(dtype) is not dtypes.f64:
-        number = dtypes.odd_double(int(number))  # it goes by way of f64, and must not be rounded twice
+        number = dtypes.f64_rounded_to_odd(int(number))  # it goes by way of f64, and must not be rounded twice
     with np.errstate(over="ignore"):
         return graph.constant(np.float64(number), dtype)

@@ -32,7 +32,7 @@ _SOMETHING_ELSE = rf"[,)}}/\n]|ROOT\b|ENTRY\b|FileNames\b|%|(?!nan\(){NAME}\s*[=
 _BARE_VALUE = re.compile(rf"""(?:{STRING}|[^\s,"()\[\]{{}}/]|[ \t]++(?!{_SOMETHING_ELSE}))*+""")
 
 
-class Lexicon(Scanner):
+class HloLexer(Scanner):
     """A scanner that knows HLO's types, literals and attribute values."""
 
     def __init__(self, text: str, file: str) -> None:

@@ -198,7 +198,7 @@ def _schedules_for(region: Region, model: Module, schedules: Mapping[str, Schedu
     if not schedules:
         return {}
     in_region, in_model = _computed_names(region.module), _computed_names(model)
-    is_last = not region.question
+    is_last = not region.graph_break
     named = {name.removeprefix("%"): schedule for name, schedule in schedules.items()}
     return {name: each for name, each in named.items() if name in in_region or (is_last and name not in in_model)}
 

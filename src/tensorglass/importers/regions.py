@@ -59,29 +59,31 @@ class ResumePoint:
             forget = context.known.checkpoint()
             try:
                 walk.step(context, node, values)
-            except GraphBreak as question:
+            except GraphBreak as graph_break:
                 forget()
                 here = ResumePoint(
                     context, values, self.remaining[position:], self.stored, self.answers * (not position)
                 )
-                return here._until(question, node)
+                return here._until(graph_break, node)
             except Error as error:
                 raise SpeculationFailed(*error.args) if context.assume.made and hints is None else error from None
         return self._region(context, values[module.entry.result])
 
-    def _until(self, question: GraphBreak, asker: Node) -> Region:
+    def _until(self, graph_break: GraphBreak, asker: Node) -> Region:
         """It keeps whatever it computes on the way that is needed later."""
-        self.context.claim(question.node, asker)
-        computed = set(post_order([question.node], self.stored))
+        self.context.claim(graph_break.node, asker)
+        computed = set(post_order([graph_break.node], self.stored))
         worth_keeping = {x for x in computed if isinstance(x.type, TensorType) and not self.context.known.is_static(x)}
         wanted = [self.context.module.entry.result, *(x for node in self.remaining for x in node.operands)]
         live = [self.values[node] for node in wanted if node in self.values]
         used = [*live, *(x for node in post_order(live, worth_keeping | self.stored) for x in node.operands)]
         outputs = [
-            x for x in dict.fromkeys([question.node, *filter(worth_keeping.__contains__, used)]) if x in computed
+            x for x in dict.fromkeys([graph_break.node, *filter(worth_keeping.__contains__, used)]) if x in computed
         ]
         region = self._region(self.context, graph.apply("tuple", *outputs), is_last=False)
-        return replace(region, outputs=outputs, question=question, end=replace(self, stored=self.stored | {*outputs}))
+        return replace(
+            region, outputs=outputs, graph_break=graph_break, end=replace(self, stored=self.stored | {*outputs})
+        )
 
     def _region(self, context: Context, result: Node, is_last: bool = True) -> Region:
         operands = {x for node in post_order([result], self.stored) for x in node.operands} | {result}
@@ -104,7 +106,7 @@ class Region:
     assumptions: Mapping[Guard, bool]
     merges: Sequence[Merge]
     outputs: Sequence[Node] = ()
-    question: GraphBreak | None = None
+    graph_break: GraphBreak | None = None
     end: ResumePoint | None = None
 
     def suits(self, known: Mapping[Atom, int]) -> bool:
@@ -112,13 +114,13 @@ class Region:
 
     def kind_of(self, answer: Array) -> Hashable:
         """Equal for answers after which the expansion goes on in the same way."""
-        assert self.question
-        return answer.shape, (_forms(answer) if self.question.is_of_sizes else answer.tobytes())
+        assert self.graph_break
+        return answer.shape, (_forms(answer) if self.graph_break.is_of_sizes else answer.tobytes())
 
     def sizes_in(self, answer: Array) -> tuple[int, ...]:
         """The values of the symbols that it adds."""
-        assert self.question
-        forms = _forms(answer) if self.question.is_of_sizes else ()
+        assert self.graph_break
+        forms = _forms(answer) if self.graph_break.is_of_sizes else ()
         return tuple(sign * int(value) for (sign, _), value in zip(forms, answer.flat, strict=False))
 
     def symbols_after(self, answer: Array) -> Sequence[Atom]:
@@ -126,9 +128,9 @@ class Region:
 
     def told(self, answer: Array) -> ResumePoint:
         """If the answer is sizes, the magnitude of each becomes a new symbol."""
-        assert self.end and self.question
+        assert self.end and self.graph_break
         context = Context(self.end.context.module, self.end.context.assume, self.end.context)
-        forms = _forms(answer) if self.question.is_of_sizes else ()
+        forms = _forms(answer) if self.graph_break.is_of_sizes else ()
         values = [sign * context.new_size() + number for sign, number in forms]
         answers = (*self.end.answers, np.array(values, object) if values else answer.copy())
         return replace(self.end, context=context, answers=answers)

@@ -194,7 +194,7 @@ class Dispatcher:
         with compilation.blaming(IMPORT):
             start = ResumePoint.start(model)
             first = start.usual()
-        if is_static and first and not first.question:
+        if is_static and first and not first.graph_break:
             return Version(compilation, fixed, self._load(compilation.of_region(first), entry))
         version = Version(compilation, fixed, start=start)
         if first:
@@ -227,10 +227,10 @@ class Dispatcher:
                 own_call = Call([values[node] for node in region.inputs], sizes)
                 result = run(current.code, own_call)
                 yield Execution(current.code, own_call, result)
-            if not region.question:
+            if not region.graph_break:
                 return
             values.update(zip(region.outputs, result, strict=True))
-            answer = map_arrays(values[region.question.node], np.asarray)  # it may be on a device
+            answer = map_arrays(values[region.graph_break.node], np.asarray)  # it may be on a device
             numbers += region.sizes_in(answer)
             last = current
 
@@ -249,7 +249,7 @@ class Dispatcher:
         return self._table.find(key, lambda region: region.sizes(numbers) is not None, compile)
 
     def _compile_region(self, version: Version, region: Region) -> CompiledRegion:
-        has_work = bool(region.outputs) or not region.question
+        has_work = bool(region.outputs) or not region.graph_break
         return CompiledRegion(region, self._load(version.compilation.of_region(region)) if has_work else None)
 
     # Code

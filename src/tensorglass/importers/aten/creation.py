@@ -11,6 +11,7 @@ from tensorglass.ir.dtypes import DType, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Polynomial, Shape, Size
 from tensorglass.ir.types import TensorType
+from tensorglass.tracing.library.ranges import float_range_length, integer_range_length
 from tensorglass.tracing.tracer import Traced, Tracer, select
 
 
@@ -67,12 +68,11 @@ def _progression(context: Context, start: Value, step: Value, length: Size, dtyp
 def _length(context: Context, *bounds: Value) -> Size:
     start, end, step = (x.sizes()[0] if isinstance(x, Traced) and not x.dtype.is_float else x for x in bounds)
     if isinstance(start, int | Polynomial) and isinstance(end, int | Polynomial) and isinstance(step, int | Polynomial):
-        sign = 1 if context.assume.at_most(0, step) else -1
-        return sizes.ceiling_divide(context.assume.maximum(sign * (end - start), 0), sign * step)
+        return integer_range_length(context, end - start, step)
     if isinstance(start, int | float) and isinstance(end, int | float) and isinstance(step, int | float):
         return math.ceil((end - start) / step)
     first, last, stride = (as_tensor(context, x, dtypes.f64) for x in bounds)
-    return ((last - first) / stride).apply("ceil").to(dtypes.s64).maximum(0).sizes()[0]
+    return float_range_length(first, last, stride)
 
 
 @op("linspace")

@@ -12,6 +12,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Shape, Size
 from tensorglass.tracing.library import indexing
 from tensorglass.tracing.library.movement import permute
+from tensorglass.tracing.library.ranges import float_range_length, integer_range_length
 from tensorglass.tracing.tracer import Traced, Tracer, concatenate
 
 Integers = Traced | Sequence[int]
@@ -112,16 +113,13 @@ def _split(x: Traced, split: Integers | None = None, *, axis: int, num_outputs: 
 @op("Range")
 def _range(start: Traced, limit: Traced, delta: Traced, *, stash_type: int = 1, context: Context) -> Traced:
     first, last, step = (x.reshape(()).widened() for x in (start, limit, delta))
-    count = _length(first, last, step)
+    count = _range_length(first, last, step)
     return (first + context.iota([count], dtype=first.dtype) * step).to(start.dtype)
 
 
-def _length(first: Traced, last: Traced, step: Traced) -> Size:
-    assume = first.tracer.assume
-    if first.dtype.kind not in Kind.INTEGER:
-        return ((last - first) / step).apply("ceil").to(dtypes.s64).maximum(0).sizes()[0]
-    (distance,), (stride,) = (last.to(dtypes.s64) - first.to(dtypes.s64)).sizes(), step.sizes()
-    if assume.equal(stride, 0):
-        raise Error("a step cannot be 0")
-    sign = 1 if assume.at_most(0, stride) else -1
-    return sizes.ceiling_divide(assume.maximum(sign * distance, 0), sign * stride)
+def _range_length(start: Traced, stop: Traced, step: Traced) -> Size:
+    if start.dtype.kind not in Kind.INTEGER:
+        return float_range_length(start, stop, step)
+    (distance,) = (stop.to(dtypes.s64) - start.to(dtypes.s64)).sizes()
+    (stride,) = step.sizes()
+    return integer_range_length(start.tracer, distance, stride)

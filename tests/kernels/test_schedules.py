@@ -1,11 +1,15 @@
-"""Schedule steps: legal ones never change a result, and illegal ones say why they are."""
+"""Schedules: legal steps never change a result, illegal ones say why, and the autoscheduler takes the fast ones."""
 
 import random
+import re
+from math import prod
 
+import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 from random_programs import Generator, random_inputs
-from support import Compiled, assert_identical, integers, lower, normal
+from support import TARGETS, Compiled, assert_identical, integers, lower
 
 from tensorglass.codegen.cpu.backend import Cpu
 from tensorglass.ir.errors import Refusal
@@ -15,6 +19,7 @@ from tensorglass.kernels.schedule.steps import (
     Accumulate,
     MergeLoops,
     Parallelize,
+    PrefetchLoad,
     Reorder,
     Split,
     StageLoad,
@@ -69,10 +74,23 @@ def test_random_legal_schedules_give_the_same_results(seed, monkeypatch):
     assert_identical(compilation.native(*inputs), compilation.interpreted(*inputs))
 
 
-def chosen_schedule(function, *arguments):
-    compilation = Compiled(lower(function, *arguments), threads=2)
+def chosen_for_kernel(function, *arguments, threads=2):
+    """The schedule of the last kernel, for AVX2: 16 registers of 8 floats."""
+    compilation = Compiled(lower(function, *arguments), target=TARGETS["ymm"], threads=threads)
     assert compilation.kernels
-    return list(compilation.trace.schedules.values())[-1].nests[0]
+    return list(compilation.trace.schedules.values())[-1]
+
+
+def chosen_schedule(function, *arguments, threads=2):
+    return chosen_for_kernel(function, *arguments, threads=threads).nests[0]
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def extents(schedule, mode, *, is_reduced=False):
+    return [loop.axis.extent for loop in schedule.loops if loop.mode is mode and loop.is_reduced == is_reduced]
 
 
 @pytest.mark.parametrize(
@@ -107,8 +125,52 @@ def test_illegal_steps(function, steps, reason):
 
 
 def test_a_large_product_is_a_packed_register_tile_on_all_threads():
-    schedule = chosen_schedule(jnp.matmul, normal(512, 512), normal(512, 512))
-    tile = [loop for loop in schedule.loops if loop.mode is Mode.UNROLLED and not loop.is_reduced]
-    assert (schedule.loops[0].mode, schedule.loops[-1].mode) == (Mode.PARALLEL, Mode.VECTOR)
-    assert tile
-    assert any(isinstance(step, StageLoad) for step in schedule.steps)
+    schedule = chosen_schedule(jnp.matmul, floats(512, 512), floats(512, 512))
+    assert (extents(schedule, Mode.UNROLLED), extents(schedule, Mode.VECTOR)) == ([6, 2], [8])  # 12 accumulators
+    assert extents(schedule, Mode.UNROLLED, is_reduced=True) == [4]
+    assert prod(extents(schedule, Mode.PARALLEL)) >= 8
+    assert {StageLoad, PrefetchLoad} <= set(map(type, schedule.steps))
+
+
+def test_a_deep_product_is_blocked_so_that_its_packed_panels_stay_in_cache():
+    compilation = Compiled(lower(jnp.matmul, floats(48, 8192), floats(8192, 512)), target=TARGETS["ymm"], threads=2)
+    buffers = re.findall(r"local %\S+ f32\[(.*)\]", compilation.kernels.text())
+    largest = max(prod(map(int, shape.split(","))) for shape in buffers)
+    assert 32 << 10 <= 4 * largest <= 128 << 10
+
+
+def test_narrow_panels_are_packed_together_so_that_memory_is_read_in_long_runs():
+    kernel = chosen_for_kernel(jnp.matmul, floats(48, 512), floats(512, 512))
+    assert re.search(r"split\(i1o, 4\).* stage\(\S+, i1oi\)", str(kernel))  # 4 panels of 64 bytes
+
+
+def test_a_register_tile_runs_on_into_the_next_line_of_a_narrow_image():
+    def convolve(x, weights):
+        return lax.conv_general_dilated(x, weights, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    schedule = chosen_schedule(convolve, floats(1, 5, 4, 32), floats(3, 3, 32, 16))
+    assert extents(schedule, Mode.UNROLLED) == [6, 2]  # the result has 3 lines of 2 pixels
+
+
+def test_a_long_sum_has_several_accumulators_and_is_shared_among_threads():
+    schedule = chosen_schedule(jnp.sum, floats(1 << 20))
+    assert extents(schedule, Mode.VECTOR, is_reduced=True) == [4 * 8]
+    assert prod(extents(schedule, Mode.PARALLEL, is_reduced=True)) >= 8
+
+
+def test_a_large_transpose_goes_by_tiles_within_cache_blocks():
+    schedule = chosen_schedule(jnp.transpose, floats(1024, 1024), threads=1)
+    assert [loop.axis.extent for loop in schedule.loops] == [4, 8, 16, 16, 16, 8]
+
+
+@pytest.mark.parametrize(("length", "is_parallel"), [(1000, False), (1_000_000, True)])
+def test_only_work_that_repays_it_goes_to_other_threads(length, is_parallel):
+    schedule = chosen_schedule(jnp.negative, floats(length))
+    assert extents(schedule, Mode.VECTOR) == [8]
+    assert bool(extents(schedule, Mode.PARALLEL)) == is_parallel
+
+
+def test_the_passes_of_a_softmax_run_a_row_at_a_time_on_all_threads():
+    kernel = chosen_for_kernel(jax.nn.softmax, floats(256, 100))
+    assert len(kernel.nests) > 2
+    assert "parallelize(row" in str(kernel)

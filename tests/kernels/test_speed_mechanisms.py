@@ -1,5 +1,12 @@
-"""That the mechanisms which make programs fast take effect, and change no result."""
+"""The mechanisms that make programs fast take effect, and change no result.
 
+Each has a test that fails when it is switched off. That test looks at structure, never at time: the text of a stage,
+a schedule, the plan, or the LLVM IR. What depends on the processor is checked for a fixed target, and the values on
+this machine. Register tiles and the other choices of the autoscheduler are in test_schedules.py, and fusion, shared
+kernels and the reuse of the arena in passes/test_fusion.py.
+"""
+
+import mmap
 import re
 from itertools import takewhile
 
@@ -8,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import TARGETS, Compiled, assert_identical, lower
+from support import TARGETS, Compiled, assert_close, assert_identical, lower
 
 import tensorglass as tg
 from tensorglass.codegen.llvm.toolchain import assembly_text, host
 from tensorglass.kernels.memory.plans import Copy
 from tensorglass.kernels.schedule.schedules import iterations
-from tensorglass.runtime import loader
+from tensorglass.runtime.cpu.loader import HostLoader
 
 
 def whole(*shape, dtype=np.float32):
@@ -23,7 +30,7 @@ def whole(*shape, dtype=np.float32):
 
 
 def compiled(function, *arguments, constant=(), **options):
-    """It has been compared with JAX. The arguments at the positions `constant` are bound."""
+    """Compile for this machine, and compare the result with JAX's. The arguments at `constant` are bound."""
     module = lower(function, *arguments)
     bind = {module.entry.parameters[at].name: arguments[at] for at in constant}
     compilation = Compiled(module, bind=bind, **{"threads": 2, **options})
@@ -32,14 +39,43 @@ def compiled(function, *arguments, constant=(), **options):
     return compilation
 
 
+def for_avx2(function, *arguments):
+    """A compilation that is only looked at, and is the same on every machine."""
+    return Compiled(lower(function, *arguments), target=TARGETS["ymm"], threads=2)
+
+
+def kernel_ir(compilation):
+    """The LLVM IR of the kernels, without the code that launches them."""
+    return "\n".join(function for code in compilation.assembly.kernels.values() for function in code.functions)
+
+
+def nodes_of(compilation, op):
+    return [node for node in compilation.lowered.entry.nodes if node.op == op]
+
+
 def timed(compilation, *arguments):
     ((code, call, _),) = compilation.native.dispatcher.executions(arguments)
     return code.timings(call, 1)
 
 
 def launches(compilation):
-    """Those of each call."""
+    """The launches and copies of a call, without those that run when the program is loaded."""
     return compilation.assembly.launches[: compilation.assembly.timed]
+
+
+@pytest.fixture
+def loaded_constants(monkeypatch):
+    """The arrays that routines get as their constants during the test."""
+    found = []
+    bind = HostLoader.bind
+
+    def record(self, abi, constants):
+        if not abi.name.startswith("prepare"):
+            found.extend(constants.values())
+        return bind(self, abi, constants)
+
+    monkeypatch.setattr(HostLoader, "bind", record)
+    return found
 
 
 @pytest.mark.parametrize("register", TARGETS)
@@ -76,26 +112,99 @@ def test_idle_lanes_of_a_partial_tile_are_cleared():
 def test_constant_weights_are_packed_once(equation, rows, depth, columns):
     weights = whole(depth, columns) if "kn" in equation else whole(columns, depth)
     compilation = compiled(lambda x, w: jnp.einsum(equation, x, w * 2) + 1, whole(rows, depth), weights, constant=[1])
-    assert "pack_constant_weights" in compilation.rules_fired
+    (packed,) = nodes_of(compilation, "materialize")
+    assert packed.shape[1] == depth  # panels, terms, columns
     assert len(launches(compilation)) == 1 and "stage" not in str(compilation.trace.schedules["dot_kernel"])
 
 
-def test_versions_of_a_model_share_its_packed_weights():
+def test_versions_of_a_model_share_its_packed_weights(loaded_constants):
     from onnx import numpy_helper
     from onnx_support import model
 
     proto, weights = model("(float[n, 300] x) => (y) { y = MatMul(x, w) }"), whole(300, 320)
     proto.graph.initializer.append(numpy_helper.from_array(weights, "w"))
-    program, before = tg.compile(tg.load(proto)), set(loader._in_use)
-    for rows in 40, 7, 1, 1, 1:
+    program = tg.compile(tg.load(proto))
+    for rows in 40, 7, 1:
         assert_identical(program(whole(rows, 300)), whole(rows, 300) @ weights)
-    assert len(set(loader._in_use) - before) == 1
+    packed = [array for array in loaded_constants if array.size >= weights.size]
+    assert len(packed) > 1
+    assert all(array is packed[0] for array in packed)
+
+
+def test_work_on_constants_is_done_when_the_program_is_loaded():
+    x = whole(600, 500)  # too large for constant folding
+    compilation = compiled(lambda x, w: x + (w * w).sum(0), x, x[::-1].copy(), constant=[1])
+    (launch,) = launches(compilation)
+    assert "multiply" in compilation.kernels.text() and "multiply" not in str(launch.kernel)
+
+
+def test_large_packed_weights_are_on_huge_pages(loaded_constants, monkeypatch):
+    """The request is recorded instead of made, since a system may have no huge pages to give."""
+    requests = []
+
+    class Recording(mmap.mmap):
+        def madvise(self, advice, start, length):
+            requests.append((advice, np.frombuffer(self, np.uint8).ctypes.data + start, length))
+
+    monkeypatch.setattr(mmap, "mmap", Recording)
+    monkeypatch.setattr(mmap, "MADV_HUGEPAGE", "huge", raising=False)
+    compiled(jnp.matmul, whole(1, 512), whole(512, 1024), constant=[1])
+    (packed,) = loaded_constants
+    assert requests == [("huge", packed.ctypes.data, 2 << 20)]
+    assert packed.ctypes.data % (2 << 20) == 0
+
+
+def test_large_results_start_on_a_cache_line():
+    program = compiled(jnp.negative, whole(2000)).native
+    results = [program(whole(2000)) for _ in range(16)]  # all alive at once, so each has an address of its own
+    assert {result.ctypes.data % 64 for result in results} == {0}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
 @pytest.mark.parametrize("shape", [(32, 48), (37, 21), (3, 20, 8)])
 def test_transposes_in_registers(shape, dtype):
-    compiled(lambda x: x.T + 1, whole(*shape, dtype=dtype))
+    x = whole(*shape, dtype=dtype)
+    compiled(lambda x: x.T + 1, x)
+    text = kernel_ir(Compiled(lower(lambda x: x.T + 1, x), target=TARGETS["zmm"]))
+    assert "shufflevector" in text
+    assert not re.search(r"(load|store) (float|double|i8)\b|masked.(gather|scatter)", text)
+
+
+@pytest.mark.parametrize("stride", [2, -1])
+def test_a_small_stride_is_a_wide_load_and_a_shuffle(stride):
+    compiled(lambda x: x[::stride] + 1, whole(256))
+    text = kernel_ir(for_avx2(lambda x: x[::stride] + 1, whole(256)))
+    lanes = range(0, 16, 2) if stride == 2 else range(7, -1, -1)
+    assert ", ".join(f"i32 {lane}" for lane in lanes) in text
+    assert "load float" not in text and "gather" not in text
+
+
+def test_the_tail_of_a_symbolic_size_is_a_masked_vector():
+    module = tg.parse("def @main(%x: f32[n]) { %y = negate(%x) return %y }")
+    assert_identical(tg.compile(module)(whole(37)), -whole(37))
+    text = kernel_ir(Compiled(module, target=TARGETS["ymm"]))
+    assert set(re.findall(r"@llvm.masked.(\w+)", text)) == {"load", "store"}
+    assert "= load <8 x float>" in text and "store <8 x float>" in text  # whole vectors need no mask
+
+
+def test_common_functions_are_computed_on_whole_vectors():
+    def functions(x):
+        return jnp.exp(x), jnp.expm1(x), jnp.log(x), jnp.log1p(x), jnp.tanh(x), lax.erf(x)
+
+    x = np.linspace(0.1, 3, 64, dtype=np.float32)
+    assert_close(tg.compile(lower(functions, x))(x), jax.jit(functions)(x))
+    calls = set(re.findall(r"= call (.+?) @([\w.]+)", kernel_ir(for_avx2(functions, x))))
+    assert ("<8 x float>", "llvm.fmuladd") in calls
+    assert all(result != "float" for result, _ in calls)
+
+
+def test_what_a_kernel_repeats_for_each_element_is_hoisted_out_of_its_loops():
+    def scale(x, factor):
+        return x * jnp.abs(factor)
+
+    compiled(scale, whole(64), np.float32(-2))
+    text = for_avx2(scale, whole(64), np.float32(-2)).kernels.text()
+    assert text.index("= abs(") < text.index("  for ") < text.index("= multiply(")
 
 
 @pytest.mark.parametrize("register", TARGETS)
@@ -103,8 +212,11 @@ def test_transposes_in_registers(shape, dtype):
 def test_a_given_factor_is_staged_by_squares_and_prefetched_if_large(depth, is_large, register):
     """Which factor is staged depends on the target, so both are large or both are small."""
     module = lower(lambda x, w: x @ w.T, whole(40, depth), whole(100, depth))
-    text = Compiled(module, target=TARGETS[register], threads=2).kernels.text()
+    compilation = Compiled(module, target=TARGETS[register], threads=2)
+    text = compilation.kernels.text()
     assert "for along in unrolled" in text and ("prefetch" in text) == is_large
+    if register == "ymm":  # what follows is the same for all targets, and slow to write
+        assert ("@llvm.prefetch" in kernel_ir(compilation)) == is_large
 
 
 @pytest.mark.parametrize("depth", [48, 20, 1040, 2080])
@@ -129,28 +241,47 @@ def test_features_stay_last_between_convolutions(constant):
     )
     images = [x.node.shape for x in launches(compilation) if len(x.node.shape) == 4]
     assert len(images) > 3 and all(shape[-1] in (40, 80) for shape in images[1:])
+    (pooling,) = nodes_of(compilation, "reduce")
+    assert pooling.operands[0].op == "concatenate"  # with no transpose in between
 
 
-@pytest.mark.parametrize("scan", [lax.cumsum, lax.cummax])
+def test_an_activation_of_a_reshaped_convolution_keeps_its_layout():
+    def block(x, weights):
+        return jnp.maximum(lax.conv(x, weights, (1, 1), "VALID").reshape(2, -1), 0)
+
+    (activation,) = nodes_of(compiled(block, whole(2, 3, 6, 5), whole(16, 3, 3, 3)), "maximum")
+    assert activation.operands[0].op == "convolution"
+
+
+def test_a_convolution_reads_a_padded_copy():
+    compilation = compiled(lambda x, w: lax.conv(x, w, (1, 1), "SAME"), whole(1, 2, 6, 5), whole(3, 2, 3, 3))
+    assert [launch.node.shape for launch in launches(compilation)] == [(1, 2, 8, 7), (1, 3, 6, 5)]
+
+
 @pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (2, False)])
-def test_running_totals_take_one_pass(scan, axis, reverse):
-    compilation = compiled(lambda x: scan(x, axis, reverse), whole(11, 19, 37))
-    assert "cumulate" in compilation.lowered.text()
-    assert_identical(
-        tg.compile(compilation.lowered, "interpreter")(whole(11, 19, 37)),
-        np.asarray(scan(whole(11, 19, 37), axis, reverse)),
-    )
+def test_running_totals_take_one_pass(axis, reverse):
+    x = whole(11, 19, 37)
+    compilation = compiled(lambda x: (lax.cumsum(x, axis, reverse), lax.cummax(x, axis, reverse)), x)
+    assert len(nodes_of(compilation, "cumulate")) == 2
+    assert_identical(tg.compile(compilation.lowered, "interpreter")(x), compilation.native(x))
 
 
 @pytest.mark.parametrize("count", [1, 5, 16, 17])
-def test_top_k_keeps_the_first_of_equals(count):
+def test_top_k_of_a_few_takes_one_pass_and_keeps_the_first_of_equals(count):
     x = whole(19, 40)
     x[3, 7], x[4] = np.nan, -np.inf
-    compiled(lambda x: tuple(lax.top_k(x, count)), x)
+    text = compiled(lambda x: tuple(lax.top_k(x, count)), x).kernels.text()
+    sorts = "s64[19, 2, 40]" in text  # the two permutations of a merge sort
+    assert sorts == (count > 16)
 
 
 def test_a_stencil_on_a_torus_is_one_kernel():
     assert len(launches(compiled(lambda u: jnp.roll(u, 1, 0) + jnp.roll(u, -2, 1) - u, whole(9, 37)))) == 1
+
+
+def test_setting_a_slice_is_no_scatter():
+    compilation = compiled(lambda x, y: x.at[2:5].set(y), whole(9, 37), whole(3, 37))
+    assert nodes_of(compilation, "dynamic-update-slice") and not nodes_of(compilation, "scatter")
 
 
 UPDATE = """def @main(%cache: f32[1000, 8], %row: f32[1, 8], %at: s32) {
@@ -197,8 +328,14 @@ def test_work_that_a_loop_repeats_is_done_before_it():
     assert (calls["dot"], calls["reduce"], calls["transpose"]) == (6, 1, 1)
 
 
-@pytest.mark.parametrize("rounds", [0, 1, 2, 7, 8])
-def test_a_loop_that_cannot_work_in_place_takes_turns_between_two_buffers(rounds):
+@pytest.mark.parametrize(("length", "is_inlined"), [(8, True), (800, False)])
+def test_small_loop_bodies_are_inlined(length, is_inlined):
+    compilation = compiled(lambda x: lax.fori_loop(0, 5, lambda _, x: x * 2, x), whole(length))
+    inlined = re.findall(r"call i1 @(\S+)\(.*\) alwaysinline", compilation.assembly.text)
+    assert any("multiply" in name for name in inlined) == is_inlined
+
+
+def test_a_loop_that_cannot_work_in_place_takes_turns_between_two_buffers():
     def run(now, before, log, rounds):
         def step(at, state):
             now, before, log = state
@@ -206,11 +343,13 @@ def test_a_loop_that_cannot_work_in_place_takes_turns_between_two_buffers(rounds
 
         return lax.fori_loop(0, rounds, step, (now, before, log))
 
-    arguments = whole(70, 70), whole(70, 70).T, whole(80, 70), np.int32(rounds)
-    compilation = compiled(run, *arguments)
-    timings = timed(compilation, *arguments)
-    copies = sum(x.calls for x in timings if isinstance(x.action, Copy) and x.action.target.type.shape == (70, 70))
-    assert copies == 2 + 2 * (rounds % 2)  # those of the inputs, and of the spares if it ends in them
+    state = whole(70, 70), whole(70, 70).T, whole(80, 70)
+    compilation = compiled(run, *state, np.int32(0))
+    for rounds in np.int32([0, 1, 2, 7, 8]):
+        assert_identical(compilation.native(*state, rounds), jax.device_get(jax.jit(run)(*state, rounds)))
+        copies = [x for x in timed(compilation, *state, rounds) if isinstance(x.action, Copy)]
+        count = sum(x.calls for x in copies if x.action.target.type.shape == (70, 70))
+        assert count == 2 + 2 * (rounds % 2)  # those of the inputs, and of the spares if it ends in them
 
 
 def test_large_tensors_may_change_places_in_a_loop(backend):
@@ -248,15 +387,19 @@ def test_a_fold_that_has_an_order_keeps_it_after_a_transpose(backend):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint32])
 @pytest.mark.parametrize("count", [3, 40])
-def test_top_k_of_long_rows(count, dtype):
+def test_top_k_of_long_rows_searches_only_the_best_groups(count, dtype):
     x = (whole(3, 5003) * whole(3, 5003, 1)[..., 0]).astype(np.int32).astype(dtype)
     x[1] = x[1].min()
-    compiled(lambda x: tuple(lax.top_k(x, count)), x)
+    compilation = compiled(lambda x: tuple(lax.top_k(x, count)), x)
+    of_groups, of_candidates = (node.operands[0].shape[-1] for node in nodes_of(compilation, "topk"))
+    assert of_groups + of_candidates < 5003 / 5
 
 
 @pytest.mark.parametrize("shape", [(1024,), (2, 3001)])
-def test_sorting_few_long_rows_is_stable(shape):
-    compiled(lambda x: jnp.argsort(x), whole(*shape))
+def test_few_long_rows_are_sorted_in_stretches_side_by_side_and_stably(shape):
+    compiled(jnp.argsort, whole(*shape))
+    text = kernel_ir(for_avx2(jnp.argsort, whole(*shape)))
+    assert re.search(r"fcmp \w+ <4 x float>", text)  # more lanes than there are rows
 
 
 @pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
@@ -267,7 +410,9 @@ def test_transposed_convolutions_skip_their_holes(layout, spacing, padding):
     compilation = compiled(
         lambda x, w: lax.conv_general_dilated(x, w, (1, 1), padding, spacing, None, layout), x, kernel
     )
-    assert "skip_the_holes" in compilation.rules_fired
+    windows = [node.attributes["window"]["size"] for node in nodes_of(compilation, "convolution")]
+    assert len(windows) == np.prod(spacing)
+    assert sum(map(np.prod, windows)) == 3 * 4  # each tap belongs to one phase
     kernel.flat[7], x.flat[11] = np.inf, -np.inf
     assert_identical(compilation.native(x, kernel), compilation.interpreted(x, kernel))
 
@@ -275,3 +420,6 @@ def test_transposed_convolutions_skip_their_holes(layout, spacing, padding):
 @pytest.mark.parametrize("length", [5, 10, 23])
 def test_short_rows_are_reduced_side_by_side(length):
     compiled(lambda x: (x.max(1), x.sum(1)), whole(70, length))
+    text = kernel_ir(for_avx2(lambda x: x.sum(1), whole(64, length)))
+    assert set(re.findall(r"= fadd .*?(<\d+ x float>|float)", text)) == {"<8 x float>"}  # none across the lanes
+    assert "load float" not in text

@@ -29,7 +29,7 @@ _MOST_SYMBOLS = 64
 
 @dataclass
 class GraphBreak(Exception):
-    """The expansion cannot go on until it is told the value of a node, which depends on data."""
+    """The point at which an expansion stops until a call supplies the value of `node`, which depends on data."""
 
     node: Node
 
@@ -69,7 +69,7 @@ class Context(Tracer):
         self.answers: list[Array] = []
         """The values for the next graph breaks, which a call has supplied."""
         self.types: dict[Node, Type] | None = None
-        """The types of the foreign nodes, if only those are wanted. Then nothing runs, and no graph breaks."""
+        """The types of the foreign nodes, if only those are wanted. Then nothing runs, and the graph never breaks."""
         self.is_hidden = False
         """Whether the nodes being expanded are the inside of an op, rather than the model's own."""
         self.is_sealed = False
@@ -132,7 +132,7 @@ class Context(Tracer):
             self.answers = [np.array(symbols, object)]
         elif self.is_sealed or not self.answers:
             raise graph_break
-        return self.known.told.setdefault(node, self.answers.pop(0))
+        return self.known.answered.setdefault(node, self.answers.pop(0))
 
     def new_size(self) -> Size:
         """A fresh symbol, for a size that depends on data."""

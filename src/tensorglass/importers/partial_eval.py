@@ -35,14 +35,14 @@ class PartialEvaluator:
     def __init__(self, assumptions: Assumptions, earlier: "PartialEvaluator | None" = None) -> None:
         self._assume = assumptions
         self._interpreter = Interpreter(Module("", {}, ""))
-        self.told: dict[Node, Array] = dict(earlier.told) if earlier else {}
-        """What a call has shown of values that depend on data."""
+        self.answered: dict[Node, Array] = dict(earlier.answered) if earlier else {}
+        """The values that a call has supplied at graph breaks."""
         self._static: dict[Node, bool] = dict(earlier._static) if earlier else {}
         self._values: dict[Node, Any] = dict(earlier._values) if earlier else {}
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that forgets all that is learnt from now on."""
-        marks = [(table, len(table)) for table in (self.told, self._static, self._values)]
+        marks = [(table, len(table)) for table in (self.answered, self._static, self._values)]
 
         def forget() -> None:
             for table, length in marks:
@@ -59,8 +59,8 @@ class PartialEvaluator:
 
     def value(self, node: Node) -> Array | None:
         """The value of a node, or None if it depends on data, is large or cannot be computed on symbols."""
-        if node in self.told:
-            return self.told[node]
+        if node in self.answered:
+            return self.answered[node]
         if not self.is_static(node):
             return None
         for new in post_order([node], self._values):

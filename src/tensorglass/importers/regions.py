@@ -1,10 +1,22 @@
-"""From a module of foreign ops to modules of primitives: one for each region between values that depend on data."""
+"""Splitting a model at its graph breaks into regions, each of which is a module of primitives.
+
+Some foreign ops cannot be expanded without a value that depends on data, such as the number of elements that `nonzero`
+finds. That is a graph break: the region ends by computing the value, and leaves a resume point. A call runs the region
+and gives the value, the answer, to the resume point, from which the next region is expanded.
+
+    %i = aten.nonzero(%x)        region 1 counts the nonzero elements      graph break: the count
+    %y = aten.mul(%i, %i)        region 2 has the count as a symbol        the rest of the model
+
+An expansion also speculates on what it cannot prove of symbolic sizes. Each guess is a guard of the region, and a call
+that fails one has the region expanded again from the same resume point, with its own sizes as hints.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,150 +29,206 @@ from tensorglass.ir.merges import Merge
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, parameter, post_order
 from tensorglass.ir.sizes import Atom
-from tensorglass.ir.types import TensorType, is_plain
+from tensorglass.ir.types import TensorType, Type, is_plain
 from tensorglass.tracing import graph
 from tensorglass.tracing.size_oracle import Undecided
 from tensorglass.tracing.templates import adopt_enclosed
 
+_LEAST_SENTINEL = 2**62
+"""An integer of this magnitude or more means "to the end", as the bound of a slice, and is no size."""
+
 
 @dataclass(frozen=True, eq=False)
 class ResumePoint:
-    """How far the expansion of the entry has come. A node that asked a question is expanded again from its start."""
+    """The state of an expansion at the start of the entry or at a graph break. It can be resumed many times.
+
+    The node that broke the graph is expanded again from its start.
+    """
 
     context: Context
     values: Mapping[Node, Node]
+    """The primitive that is the value of each foreign node so far."""
     remaining: Sequence[Node]
+    """The foreign nodes that are still to be expanded, in order."""
     stored: frozenset[Node]
-    """The primitives whose values are at hand when the program has come this far."""
+    """The primitives whose values a call has by now: the parameters, and the outputs of earlier regions."""
     answers: tuple[Array, ...] = ()
+    """The answers to the graph breaks of the first remaining node, which may have several."""
 
     @staticmethod
     def start(module: Module) -> ResumePoint:
+        """The resume point before the first node of the entry."""
         if recursive := module.recursive_names():
             function = module.functions[min(recursive)]
             raise Error(f"@{function.name} calls itself, which a program with foreign ops cannot", function.location)
-        context, parameters = Context(module, Assumptions()), module.entry.parameters
-        context.origins.update(values := {node: node for node in parameters})
+        parameters = module.entry.parameters
+        values = {node: node for node in parameters}
+        context = Context(module, Assumptions())
+        context.origins.update(values)
         context.value_of.update({node: (node,) for node in parameters})
         return ResumePoint(context, values, walk.needed(module.entry, context), frozenset(parameters))
 
     def usual(self) -> Region | None:
-        """The next region for the usual sizes, unless only an actual call can tell."""
+        """The next region by speculation alone, or None if it takes the sizes of an actual call."""
         with suppress(SpeculationFailed, Undecided):
             return self.advance(None)
         return None
 
     def advance(self, hints: Mapping[Atom, int] | None) -> Region:
-        """The next region, for sizes like these. Without `hints`, for the usual ones."""
-        module, values = self.context.module, dict(self.values)
+        """Expand the next region, with guards that hold for the sizes in `hints`, or else for the usual ones."""
+        module = self.context.module
         context = Context(module, Assumptions(hints, self.context.assume.made), self.context)
         context.answers = list(self.answers)
+        values = dict(self.values)
         for position, node in enumerate(self.remaining):
-            forget = context.known.checkpoint()
+            roll_back = context.known.checkpoint()
             try:
                 walk.step(context, node, values)
             except GraphBreak as graph_break:
-                forget()
-                here = ResumePoint(
-                    context, values, self.remaining[position:], self.stored, self.answers * (not position)
-                )
-                return here._until(graph_break, node)
+                roll_back()
+                answers = self.answers if position == 0 else ()
+                here = ResumePoint(context, values, self.remaining[position:], self.stored, answers)
+                return here._region_ending_at(graph_break)
             except Error as error:
-                raise SpeculationFailed(*error.args) if context.assume.made and hints is None else error from None
-        return self._region(context, values[module.entry.result])
+                if hints is None and context.assume.made:
+                    raise SpeculationFailed(*error.args) from None
+                raise
+        return self._region(context, values[module.entry.result], is_last=True)
 
-    def _until(self, graph_break: GraphBreak, asker: Node) -> Region:
-        """It keeps whatever it computes on the way that is needed later."""
-        self.context.claim(graph_break.node, asker)
-        computed = set(post_order([graph_break.node], self.stored))
-        worth_keeping = {x for x in computed if isinstance(x.type, TensorType) and not self.context.known.is_static(x)}
-        wanted = [self.context.module.entry.result, *(x for node in self.remaining for x in node.operands)]
-        live = [self.values[node] for node in wanted if node in self.values]
-        used = [*live, *(x for node in post_order(live, worth_keeping | self.stored) for x in node.operands)]
-        outputs = [
-            x for x in dict.fromkeys([graph_break.node, *filter(worth_keeping.__contains__, used)]) if x in computed
-        ]
+    def _region_ending_at(self, graph_break: GraphBreak) -> Region:
+        self.context.claim(graph_break.node, self.remaining[0])
+        outputs = self._live_out(graph_break.node)
         region = self._region(self.context, graph.apply("tuple", *outputs), is_last=False)
-        return replace(
-            region, outputs=outputs, graph_break=graph_break, end=replace(self, stored=self.stored | {*outputs})
-        )
+        resume_point = replace(self, stored=self.stored.union(outputs))
+        return replace(region, outputs=outputs, graph_break=graph_break, resume_point=resume_point)
 
-    def _region(self, context: Context, result: Node, is_last: bool = True) -> Region:
-        operands = {x for node in post_order([result], self.stored) for x in node.operands} | {result}
-        operands.update(context.module.entry.parameters * is_last)  # so a lone region is called as the whole is
-        inputs = [node for node in context.origins if node in self.stored and node in operands]
-        module = module_of(context, inputs, result, is_last)
+    def _live_out(self, answer: Node) -> list[Node]:
+        """The outputs of a region that computes `answer`: that node, and those on the way that are needed later.
+
+        A static value is not among them, since a later region can fold it.
+        """
+        computed = set(post_order([answer], self.stored))
+        is_static = self.context.known.is_static
+        storable = {node for node in computed if isinstance(node.type, TensorType) and not is_static(node)}
+
+        # Later regions read the live foreign values, and whatever is behind those that are not computed yet.
+        foreign_uses = [self.context.module.entry.result, *_operands_of(self.remaining)]
+        live = [self.values[node] for node in foreign_uses if node in self.values]
+        deferred = post_order(live, storable | self.stored)
+        needed_later = [node for node in (*live, *_operands_of(deferred)) if node in storable]
+        return [node for node in dict.fromkeys([answer, *needed_later]) if node in computed]
+
+    def _region(self, context: Context, result: Node, is_last: bool) -> Region:
+        used = {result, *_operands_of(post_order([result], self.stored))}
+        if is_last:  # so that a lone region is called as the whole model is
+            used.update(context.module.entry.parameters)
+        inputs = [node for node in context.origins if node in self.stored and node in used]
+        module = _module_of(context, inputs, result, is_last)
         return Region(module, inputs, list(context.symbols), context.assume.made, tuple(context.merges))
 
 
+def _operands_of(nodes: Iterable[Node]) -> list[Node]:
+    return [operand for node in nodes for operand in node.operands]
+
+
 class SpeculationFailed(Error):
-    """It came after a guess about sizes, so it may not happen with those of an actual call."""
+    """An error that followed a guess about sizes, and so may not happen with those of an actual call."""
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
+    """The primitives from a resume point to the next graph break or the end, valid while its guards hold."""
+
     module: Module
     """Its entry takes the values of `inputs`. It returns those of `outputs` or, if it is the last, the result."""
     inputs: Sequence[Node]
     symbols: Sequence[Atom]
-    assumptions: Mapping[Guard, bool]
+    """The symbolic sizes of the model's inputs, and then those from the answers to earlier graph breaks."""
+    guards: Mapping[Guard, bool]
+    """The outcome that was speculated for each guard."""
     merges: Sequence[Merge]
     outputs: Sequence[Node] = ()
     graph_break: GraphBreak | None = None
-    end: ResumePoint | None = None
+    """None in the last region, as is `resume_point`."""
+    resume_point: ResumePoint | None = None
 
     def suits(self, known: Mapping[Atom, int]) -> bool:
-        return all(guard.holds(known) == outcome for guard, outcome in self.assumptions.items())
+        """Whether every guard has the speculated outcome for these sizes."""
+        return all(guard.holds(known) == outcome for guard, outcome in self.guards.items())
 
     def kind_of(self, answer: Array) -> Hashable:
-        """Equal for answers after which the expansion goes on in the same way."""
+        """A key that is equal for answers to the graph break after which the expansion resumes in the same way."""
         assert self.graph_break
-        return answer.shape, (_forms(answer) if self.graph_break.is_of_sizes else answer.tobytes())
+        if self.graph_break.is_of_sizes:
+            return answer.shape, self._size_forms(answer)
+        return answer.shape, answer.tobytes()
 
     def sizes_in(self, answer: Array) -> tuple[int, ...]:
-        """The values of the symbols that it adds."""
-        assert self.graph_break
-        forms = _forms(answer) if self.graph_break.is_of_sizes else ()
-        return tuple(sign * int(value) for (sign, _), value in zip(forms, answer.flat, strict=False))
+        """The values of the symbols that an answer adds."""
+        pairs = zip(self._size_forms(answer), answer.flat, strict=False)
+        return tuple(form.sign * int(value) for form, value in pairs)
 
     def symbols_after(self, answer: Array) -> Sequence[Atom]:
+        """The symbols of the region that follows an answer."""
         return self.told(answer).context.symbols
 
     def told(self, answer: Array) -> ResumePoint:
-        """If the answer is sizes, the magnitude of each becomes a new symbol."""
-        assert self.end and self.graph_break
-        context = Context(self.end.context.module, self.end.context.assume, self.end.context)
-        forms = _forms(answer) if self.graph_break.is_of_sizes else ()
-        values = [sign * context.new_size() + number for sign, number in forms]
-        answers = (*self.end.answers, np.array(values, object) if values else answer.copy())
-        return replace(self.end, context=context, answers=answers)
+        """The resume point with the answer to the graph break. Of sizes, each magnitude becomes a new symbol."""
+        point = self.resume_point
+        assert point
+        context = Context(point.context.module, point.context.assume, point.context)
+        sizes = [form.sign * context.new_size() + form.constant for form in self._size_forms(answer)]
+        value = np.array(sizes, object) if sizes else answer.copy()
+        return replace(point, context=context, answers=(*point.answers, value))
+
+    def _size_forms(self, answer: Array) -> tuple[_SizeForm, ...]:
+        """The form of each element of an answer, or none if the answer is compiled in."""
+        assert self.graph_break
+        if not self.graph_break.is_of_sizes:
+            return ()
+        return tuple(map(_SizeForm.of, answer.reshape(-1).tolist()))
 
 
-def _forms(answer: Array) -> tuple[tuple[int, int], ...]:
-    """Each element as a sign times a size, plus a number. Those that stand for "to the end" are no sizes."""
-    return tuple((0, x) if abs(x) >= 2**62 else (-1 if x < 0 else 1, 0) for x in answer.reshape(-1).tolist())
+class _SizeForm(NamedTuple):
+    """An integer as `sign * symbol + constant`, since a symbol is never negative."""
+
+    sign: int
+    constant: int
+
+    @staticmethod
+    def of(value: int) -> _SizeForm:
+        if abs(value) >= _LEAST_SENTINEL:
+            return _SizeForm(0, value)
+        return _SizeForm(-1 if value < 0 else 1, 0)
 
 
-def module_of(context: Context, inputs: Sequence[Node], result: Node, is_last: bool = True) -> Module:
+def _module_of(context: Context, inputs: Sequence[Node], result: Node, is_last: bool) -> Module:
+    """The module whose entry computes the primitive `result` from the values of `inputs`."""
+    parameters: dict[Node, Node] = {}
+    for number, node in enumerate(inputs):
+        new = context.stamp(node, parameter(number, node.type))
+        if is_last and node.op == "parameter":  # only then is nothing else going to read a donated input
+            new = replace(new, attributes={**node.attributes, **new.attributes})
+        parameters[node] = new
+
     module = context.module
-    new = {node: context.stamp(node, parameter(number, node.type)) for number, node in enumerate(inputs)}
-    if is_last:  # only then is nothing else going to read a donated input
-        new |= {
-            x: replace(y, attributes={**x.attributes, **y.attributes}) for x, y in new.items() if x.op == "parameter"
-        }
-    entry = replace(
-        context.function(module.entry_name, list(new.values()), result, new), location=module.entry.location
-    )
+    entry = context.function(module.entry_name, list(parameters.values()), result, parameters)
+    entry = replace(entry, location=module.entry.location)
     expanded = replace(module, functions={**module.functions, entry.name: entry}, attributes={})
     return adopt_enclosed(expanded).pruned()
 
 
 class Overview:
-    """A whole module at once, for the usual sizes. A size that depends on data is a new symbol."""
+    """A whole model expanded at once by speculation, to be looked at and never run.
+
+    It has no graph breaks: a size that depends on data is a new symbol, and any other such value leaves its users out.
+    """
 
     def __init__(self, module: Module) -> None:
-        self.module, self._context = module, ResumePoint.start(module).context
-        self._types = self._context.types = {}
+        self.module = module
+        self._types: dict[Node, Type] = {}
+        self._context = ResumePoint.start(module).context
+        self._context.types = self._types
         self._values = {node: node for node in module.entry.parameters if is_plain(node.type)}
         for node in walk.needed(module.entry, self._context):
             walk.step(self._context, node, self._values)
@@ -176,23 +244,29 @@ class Overview:
 
     def primitives(self) -> Mapping[Node, Sequence[Node]]:
         """What each foreign node became, apart from what follows from constants and sizes alone."""
-        is_static, expansions = self._context.known.is_static, self._context.expansions
-        known = {node: made for node, made in expansions.items() if not any(map(walk.is_taken_at_its_word, made))}
+        computed: dict[Node, Sequence[Node]] = {}
+        for node, made in self._context.expansions.items():
+            if any(map(walk.is_placeholder, made)):
+                continue
+            computed[node] = list(filter(self._is_computed, made))
+        return computed
 
-        def is_computed(node: Node) -> bool:
-            return bool(node.operands) and not is_static(node) and node not in self._context.unrounded
-
-        return {node: list(filter(is_computed, made)) for node, made in known.items()}
+    def _is_computed(self, primitive: Node) -> bool:
+        if not primitive.operands or primitive in self._context.unrounded:
+            return False
+        return not self._context.known.is_static(primitive)
 
     def expanded(self) -> Region:
-        """For looking at. Only regions are run, since a call may differ from what is assumed here."""
+        """The whole model as one region, or an error if what some node does depends on data."""
         entry, context = self.module.entry, self._context
-        untold = [node for node in entry.nodes if node not in self._values]
         if entry.result in self._values:
             made = post_order([self._values[entry.result]], set(entry.parameters))
-            untold = [context.origins[node] for node in made if node.op == "parameter"]
-        if untold:
-            cause = f"what {untold[0].op} does depends on the inputs, so this program is compiled when it is called"
-            raise Error(cause, untold[0].location)
-        module = module_of(context, entry.parameters, self._values[entry.result])
+            unexpanded = [context.origins[node] for node in made if node.op == "parameter"]
+        else:
+            unexpanded = [node for node in entry.nodes if node not in self._values]
+        if unexpanded:
+            first = unexpanded[0]
+            cause = f"what {first.op} does depends on the inputs, so this program is compiled when it is called"
+            raise Error(cause, first.location)
+        module = _module_of(context, entry.parameters, self._values[entry.result], is_last=True)
         return Region(module, entry.parameters, context.symbols, context.assume.made, context.merges)

@@ -24,7 +24,7 @@ _PLACEHOLDER = -1
 
 
 class Untyped(Undecided):
-    """Nothing tells the type of a node, since it follows an op that we do not know."""
+    """The type of a node cannot be told, since it follows an op that we do not know."""
 
 
 def call(context: Context, function: Function, arguments: Sequence[Any], is_hidden: bool = False) -> Any:
@@ -78,7 +78,7 @@ def step(context: Context, node: Node, values: dict[Node, Node]) -> None:
     values[node] = made
 
 
-def is_taken_at_its_word(made: Node) -> bool:
+def is_placeholder(made: Node) -> bool:
     """Whether a primitive is the placeholder for a node of which only the declared type is known."""
     return made.op == "parameter" and made.attributes["number"] == _PLACEHOLDER
 

@@ -10,8 +10,8 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._ops import OpOverload
 
-from tensorglass.importers import aten
-from tensorglass.importers.aten import branches
+from tensorglass.importers.aten import families
+from tensorglass.importers.aten.families import branches
 from tensorglass.importers.aten.mutation import ExactViewWrites
 from tensorglass.importers.aten.randomness import is_drawn
 from tensorglass.importers.aten.range_checks import with_range_checks
@@ -26,8 +26,8 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, TensorType, Type
 from tensorglass.tracing.tracer import Traced
 
-for _family in pkgutil.iter_modules(aten.__path__):
-    import_module(f"{aten.__name__}.{_family.name}")
+for _family in pkgutil.iter_modules(families.__path__):
+    import_module(f"{families.__name__}.{_family.name}")
 
 
 def _definition(name: str, overload: str) -> Definition | None:

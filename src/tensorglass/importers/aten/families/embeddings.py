@@ -1,7 +1,7 @@
 """Looking rows up in a table, alone or in bags that are folded together."""
 
+from tensorglass.importers.aten.families.selection import group_numbers
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.aten.selection import group_numbers
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TupleType, tensors_in

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensorglass.importers.aten.convolution import covering, window_of
+from tensorglass.importers.aten.families.convolution import covering, window_of
 from tensorglass.importers.aten.registry import op
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Shape, Size

@@ -4,7 +4,7 @@ import math
 from string import ascii_lowercase
 from typing import Any
 
-from tensorglass.importers.aten.arithmetic import times
+from tensorglass.importers.aten.families.arithmetic import times
 from tensorglass.importers.aten.promotion import Value
 from tensorglass.importers.aten.registry import op
 from tensorglass.tracing.library import indexing, linalg, maths

@@ -12,7 +12,7 @@ _MEAN, _SUM = 1, 2
 
 
 def _multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
-    """A row's labels end at its first -1. PyTorch's decomposition takes each later one as the class 0."""
+    """The loss in which a row's labels end at its first -1. PyTorch's decomposition takes later ones as the class 0."""
     scores, labels = torch.atleast_2d(input), torch.atleast_2d(target)
     classes = scores.shape[1]
     in_range = (labels >= -1) & (labels < classes)
@@ -20,7 +20,8 @@ def _multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = _MEA
 
     # The axes of a margin are the row, the label and the class that it competes with.
     is_label = ((labels < 0).cumsum(1) == 0).unsqueeze(2)
-    is_chosen = (is_label & (labels.unsqueeze(2) == torch.arange(classes, device=labels.device))).any(1, keepdim=True)
+    one_hot = labels.unsqueeze(2) == torch.arange(classes, device=labels.device)
+    is_chosen = (is_label & one_hot).any(1, keepdim=True)
     margins = 1 - scores.gather(1, labels.clamp_min(0)).unsqueeze(2) + scores.unsqueeze(1)
     losses = torch.where(is_label & ~is_chosen & (margins > 0), margins, 0).sum((1, 2)) / classes
     if reduction == _MEAN:
@@ -44,8 +45,9 @@ _REPLACEMENTS = {
 
 
 def replace_losses(traced: fx.GraphModule) -> None:
-    """Put ours into one of Dynamo's graphs, where PyTorch would expand its own before it looks in our table."""
-    for theirs, ours in _REPLACEMENTS.items():
-        for node in [node for node in traced.graph.nodes if node.target is theirs]:
-            node.target = ours
-            traced.recompile()
+    """Put our losses into one of Dynamo's graphs, since PyTorch would expand its own before it looks in our table."""
+    for node in traced.graph.nodes:
+        for theirs, ours in _REPLACEMENTS.items():
+            if node.target is theirs:
+                node.target = ours
+                traced.recompile()

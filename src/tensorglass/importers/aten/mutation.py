@@ -27,13 +27,13 @@ from tensorglass.ir.errors import Error
 aten = torch.ops.aten
 _NEVER_INVERTED = (aten.unfold.default, aten.expand.default)
 _UNDECLARED_VIEWS = (aten.broadcast_tensors, aten.meshgrid, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d)
-"""These return views, though their schemas do not say so."""
+"""The ops that return views, though their schemas do not say so."""
 _FILLS = (aten.fill_, aten.zero_)
-"""These give every element the same value, so they are well defined where elements overlap."""
+"""The writes that give every element the same value, and so are well defined where elements overlap."""
 
 
 @dataclass(frozen=True)
-class _Lineage:
+class _ViewChain:
     """How a view came from `base`, which is the last tensor before any `unfold`, `expand` or `as_strided`."""
 
     base: Tensor
@@ -48,19 +48,20 @@ class _Lineage:
 
 
 class ExactViewWrites(TorchDispatchMode):  # type: ignore[misc]
-    """While PyTorch traces under this mode, a write to such a view becomes an `index_put_` on its base."""
+    """A dispatch mode under which a write to a wrongly inverted view is traced as an `index_put_` on its base."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        self._lineages: dict[int, _Lineage] = {}
-        """By the `id` of the view, which its lineage keeps alive."""
+        self._chains: dict[int, _ViewChain] = {}
+        """The chain of each view by its `id`. The view is one that its chain keeps alive."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.higher_order.cond:  # a mode is off while it handles an op, so the branches need it again
-            return op(*tree_map_only(fx.GraphModule, lambda branch: partial(self._within, branch), args), **kwargs)
+            args = tree_map_only(fx.GraphModule, lambda branch: partial(self._within, branch), args)
+            return op(*args, **kwargs)
         if not isinstance(op, OpOverload) or FunctionalTensor not in types:
             return op(*args, **kwargs)
         if op.is_view or op.overloadpacket in _UNDECLARED_VIEWS:
@@ -76,13 +77,14 @@ class ExactViewWrites(TorchDispatchMode):  # type: ignore[misc]
     def _take_view(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op._can_decompose():  # such as `expand_as`, which hides an `expand`
             return self._within(op.decompose, *args, **kwargs)
-        result, parent = op(*args, **kwargs), args[0]
-        lineage = self._lineages.get(id(parent))
-        if lineage is None and (op in _NEVER_INVERTED or op is aten.as_strided.default):
-            lineage = _Lineage(parent)
-        if lineage is not None:
+        result = op(*args, **kwargs)
+        parent = args[0]
+        chain = self._chains.get(id(parent))
+        if chain is None and (op in _NEVER_INVERTED or op is aten.as_strided.default):
+            chain = _ViewChain(parent)
+        if chain is not None:
             for view in tree_leaves(result):
-                self._lineages[id(view)] = _Lineage(lineage.base, (*lineage.steps, (op, view)))
+                self._chains[id(view)] = _ViewChain(chain.base, (*chain.steps, (op, view)))
         return result
 
     def _write(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -90,8 +92,8 @@ class ExactViewWrites(TorchDispatchMode):  # type: ignore[misc]
         parameters = op._schema.arguments
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
-        tracked = [x for x in tree_leaves(written) if id(x) in self._lineages]
-        views = {id(x): x for x in tracked if self._lineages[id(x)].is_inverted_wrongly()}
+        tracked = [x for x in tree_leaves(written) if id(x) in self._chains]
+        views = {id(x): x for x in tracked if self._chains[id(x)].is_inverted_wrongly()}
         if not views:
             return op(*args, **kwargs)
         if op.overloadpacket not in _FILLS and any(map(_overlaps_itself, views.values())):
@@ -101,7 +103,7 @@ class ExactViewWrites(TorchDispatchMode):  # type: ignore[misc]
         args, kwargs = tree_map_only(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
         result = op(*args, **kwargs)
         for key, view in views.items():
-            _scatter_into_base(self._lineages[key], view, copies[key])
+            _scatter_into_base(self._chains[key], view, copies[key])
         originals = {id(copies[key]): view for key, view in views.items()}
         return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
@@ -124,15 +126,15 @@ def _overlaps_itself(view: Tensor) -> bool:
     return False
 
 
-def _scatter_into_base(lineage: _Lineage, view: Tensor, values: Tensor) -> None:
+def _scatter_into_base(chain: _ViewChain, view: Tensor, values: Tensor) -> None:
     """Store `values` in those elements of the base that `view` stands for."""
-    base = lineage.base
+    base = chain.base
     if view.numel() == 0:
         return
     if (view.dtype, view.is_conj(), view.is_neg()) != (base.dtype, base.is_conj(), base.is_neg()):
         raise Error("a write through unfold, expand or as_strided cannot also reinterpret the elements")
     start = view.storage_offset() - base.storage_offset()
-    if any(op is aten.as_strided.default for op, _ in lineage.steps):
+    if any(op is aten.as_strided.default for op, _ in chain.steps):
         last = start + sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
         if not is_dense(base) or start < 0 or last >= base.numel():
             raise Error("a write through as_strided must stay inside a tensor without gaps or repeats in memory")

@@ -15,7 +15,7 @@ from tensorglass.importers.aten.families import branches
 from tensorglass.importers.aten.mutation import ExactViewWrites
 from tensorglass.importers.aten.randomness import is_drawn
 from tensorglass.importers.aten.range_checks import with_range_checks
-from tensorglass.importers.aten.reading import ONLY_PLACE
+from tensorglass.importers.aten.reading import PLACEMENT_ARGUMENTS
 from tensorglass.importers.aten.registry import DECOMPOSITIONS, DEFINITIONS, Definition
 from tensorglass.importers.aten.storage import ORDER
 from tensorglass.importers.context import Context
@@ -40,10 +40,14 @@ def _is_ours(target: Any) -> bool:
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, for whatever we have not defined. Of two, the one that leads to the core ops is taken."""
-    table = {**decomposition_table, **core_aten_decompositions()}
-    functional = {op: x for op, x in table.items() if isinstance(op, OpOverload) and not op._schema.is_mutable}
-    return with_range_checks({op: x for op, x in functional.items() if not _is_ours(op)} | DECOMPOSITIONS)
+    """The table of decompositions for PyTorch to apply: its own for the ops that we do not define, and ours."""
+    theirs = {**decomposition_table, **core_aten_decompositions()}  # of two, the one that leads to the core ops
+    wanted = {
+        target: decompose
+        for target, decompose in theirs.items()
+        if isinstance(target, OpOverload) and not target._schema.is_mutable and not _is_ours(target)
+    }
+    return with_range_checks(wanted | DECOMPOSITIONS)
 
 
 def decomposed(program: Any) -> Any:
@@ -53,26 +57,23 @@ def decomposed(program: Any) -> Any:
 
 
 def expansion_of(node: Node, module: Module) -> Expansion | None:
+    """The function that expands a node, or None if we do not define its op or PyTorch has no such overload."""
     if node.op == branches.COND:
         return branches.expand
     namespace, _, name = node.op.partition(".")
     overload = str(node.attributes.get("overload", "default"))
     definition = _definition(f"{namespace}::{name}", overload)
-    target = definition and getattr(getattr(getattr(torch.ops, namespace), name), overload, None)
-    return partial(_expand, definition, target._schema) if definition and target else None
+    if definition is None:
+        return None
+    overloads = getattr(getattr(torch.ops, namespace), name)
+    target = getattr(overloads, overload, None)
+    return partial(_expand, definition, target._schema) if target else None
 
 
 def _expand(definition: Definition, schema: Any, context: Context, node: Node, operands: list[Any]) -> Any:
     if node.type is UNKNOWN:
         raise Error("it needs its type to be written")
-    positional, named, remaining = [], {}, iter(operands)
-    for argument in (argument for argument in schema.arguments if argument.name not in ONLY_PLACE):
-        value = node.attributes[argument.name] if argument.name in node.attributes else next(remaining, None)
-        value = _argument(argument, argument.default_value if value is None else value)
-        if argument.kwarg_only:
-            named[argument.name] = value
-        else:
-            positional.append(value)
+    positional, named = _arguments(schema, node, operands)
     named.pop("dtype", None)  # `result` has it
     offered = {"context": context, "result": node.type, ORDER: node.attributes.get(ORDER)}
     named |= {name: value for name, value in offered.items() if name in definition.signature.parameters}
@@ -83,8 +84,26 @@ def _expand(definition: Definition, schema: Any, context: Context, node: Node, o
     return _as_declared(definition.expand(*positional, **named), node.type)
 
 
+def _arguments(schema: Any, node: Node, operands: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword arguments of a schema. Each is an attribute, or else the next operand."""
+    positional = []
+    named = {}
+    remaining = iter(operands)
+    for argument in schema.arguments:
+        if argument.name in PLACEMENT_ARGUMENTS:
+            continue
+        value = node.attributes[argument.name] if argument.name in node.attributes else next(remaining, None)
+        if value is None:
+            value = argument.default_value
+        if argument.kwarg_only:
+            named[argument.name] = _argument(argument, value)
+        else:
+            positional.append(_argument(argument, value))
+    return positional, named
+
+
 def _argument(argument: Any, value: Any) -> Any:
-    """A number that depends on data is an operand, but definitions take it as they take any other."""
+    """A value in the form that definitions take. A number that depends on data is an operand, but comes as a number."""
     kind = str(argument.type)
     if value is None and "Optional" not in kind:
         raise Error(f"it needs the argument {argument.name}")
@@ -96,13 +115,18 @@ def _argument(argument: Any, value: Any) -> Any:
 
 
 def _as_declared(value: Any, type: Type) -> Any:
-    """Symbolic sizes stay as we found them, since PyTorch has its own names for those that depend on data."""
+    """A definition's result in the declared dtypes, once its shapes are checked.
+
+    Symbolic sizes stay as we found them, since PyTorch has its own names for those that depend on data.
+    """
     if not isinstance(type, TensorType):
         return tuple(map(_as_declared, value, type.parts)) if type.parts else ()
     if value is None:
         return None
-    value = value.reshape(()) if value.shape == (1,) and not type.rank else value
+    if value.shape == (1,) and not type.rank:  # undoes `with_axis`
+        value = value.reshape(())
     pairs = zip(value.shape, type.shape, strict=False)
-    if value.rank != type.rank or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+    sizes_differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    if value.rank != type.rank or sizes_differ:
         raise Error(f"it gives the shape {list(value.shape)}, but its type is written as {type}")
     return value.to(type.dtype)

@@ -1,4 +1,4 @@
-"""PyTorch's rules for mixing dtypes and numbers, and for axes of scalars."""
+"""PyTorch's rules for type promotion, and for the axes of scalars."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,21 +21,25 @@ Value: TypeAlias = Traced | Polynomial | float | Array
 
 
 def converted(x: Traced, dtype: DType) -> Traced:
-    """A float wraps into a short integer, where the primitive would saturate."""
+    """A tensor in another dtype, by PyTorch's rules: a float wraps into a short integer, and does not saturate."""
     if x.dtype is dtype:
         return x
     if dtype is dtypes.pred:
         return x.differs(0)
-    is_short = x.dtype.is_float and dtype.kind in Kind.INTEGER and dtype.bits < 32
-    return (x.to(dtypes.s64) if is_short else x).to(dtype)
+    if x.dtype.is_float and dtype.kind in Kind.INTEGER and dtype.bits < 32:
+        x = x.to(dtypes.s64)
+    return x.to(dtype)
 
 
 def as_tensor(tracer: Tracer, value: Value, dtype: DType) -> Traced:
+    """A tensor or a number as a tensor of some dtype."""
     if isinstance(value, Traced):
         return converted(value, dtype)
     if isinstance(value, Polynomial):
         return converted(tracer.number(value), dtype)
-    return tracer.constant(value, dtype) if dtype.kind in Kind.INEXACT else converted(tracer.constant(value), dtype)
+    if dtype.kind in Kind.INEXACT:
+        return tracer.constant(value, dtype)
+    return converted(tracer.constant(value), dtype)
 
 
 def check_fits(value: Any, dtype: DType) -> None:
@@ -45,35 +49,42 @@ def check_fits(value: Any, dtype: DType) -> None:
     if dtype.kind in Kind.INTEGER:
         least, greatest = dtype.range
         fits = (least or -greatest) <= value <= greatest
+    elif dtype.is_float and math.isfinite(value):
+        fits = abs(value) <= torch.finfo(TORCH_DTYPES[dtype]).max
     else:
-        fits = not dtype.is_float or not math.isfinite(value) or abs(value) <= torch.finfo(TORCH_DTYPES[dtype]).max
+        fits = True
     if not fits:
         raise Error(f"the value {value} cannot be converted to {dtype} without overflow")
 
 
 def for_arithmetic(tracer: Tracer, value: Value, dtype: DType) -> Traced:
-    """Narrow floats become f32, and a scalar is not rounded on the way."""
+    """An operand in the dtype that PyTorch computes in. Narrow floats become f32, and a scalar is not rounded first."""
     if isinstance(value, Traced) and value.rank:
         return converted(value, dtype).widened()
     return as_tensor(tracer, value, dtypes.f32 if dtype.is_narrow_float else dtype)
 
 
 def common_dtype(a: Value, b: Value) -> DType:
+    """The dtype to which PyTorch promotes two operands."""
+
     def example(value: Value) -> Any:
         if isinstance(value, Traced):
             return torch.empty([1] * min(value.rank, 1), dtype=TORCH_DTYPES[value.dtype], device="meta")
-        return 1 if isinstance(value, Polynomial) else value if isinstance(value, int | float) else 1j
+        if isinstance(value, Polynomial):
+            return 1
+        return value if isinstance(value, int | float) else 1j
 
     return dtype_of(torch.result_type(example(a), example(b)))
 
 
 def promoting(*names: str) -> Callable[[Callable[..., Traced]], Callable[..., Traced]]:
-    """Define an op whose arguments by position all come as tensors, ready for arithmetic in the dtype of its result."""
+    """Like `op`, but every positional argument comes as a tensor, promoted for arithmetic in the result's dtype."""
 
     def define(compute: Callable[..., Traced]) -> Callable[..., Traced]:
         @op(*names)
         def expand(*values: Value | None, context: Context, result: TensorType, **named: Any) -> Traced:
-            return compute(*(x if x is None else for_arithmetic(context, x, result.dtype) for x in values), **named)
+            operands = [None if x is None else for_arithmetic(context, x, result.dtype) for x in values]
+            return compute(*operands, **named)
 
         return compute
 
@@ -81,10 +92,14 @@ def promoting(*names: str) -> Callable[[Callable[..., Traced]], Callable[..., Tr
 
 
 def with_axis(x: Traced) -> Traced:
-    """PyTorch lets a scalar be used along the axis 0 or -1."""
+    """A tensor with at least one axis, since PyTorch lets a scalar be used along the axis 0 or -1."""
     return x if x.rank else x.reshape([1])
 
 
 def chosen_axes(x: Traced, axes: Sequence[int] | int | None) -> tuple[int, ...]:
-    """Those of a reduction, for which none means all."""
-    return x.axes(([axes] if isinstance(axes, int) else axes or None) if x.rank else None)
+    """The axes that a reduction folds. An empty list means all of them, as None does."""
+    if not x.rank:
+        return ()
+    if isinstance(axes, int):
+        return x.axes([axes])
+    return x.axes(axes or None)

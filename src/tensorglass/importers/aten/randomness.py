@@ -22,12 +22,13 @@ _DRAWN = {
     "prims::uniform",
     "tensorglass::dropout_mask",
 }
-"""Those that take only the layout from a tensor."""
+"""The random ops that take only the layout from a tensor, and none of its values."""
 
 Known = Mapping[Atom, int]
 
 
 def is_drawn(target: Any) -> bool:
+    """Whether an op is one whose random numbers PyTorch can draw before the program runs."""
     if not isinstance(target, torch._ops.OpOverload):
         return False
     name = target._schema.name.removeprefix("aten::")
@@ -39,21 +40,20 @@ def drawing(node: fx.Node, scalars: Scalars) -> Callable[[Known], torch.Tensor]:
     """A function that draws the numbers of a node, when it is told the symbolic sizes."""
 
     def sizes_in(values: Sequence[Any]) -> Callable[[Known], list[Size]]:
-        for value in (x for x in values if not isinstance(x, int) and scalars.size(x.node.expr) is None):
-            raise Error(f"{node.target} cannot be drawn before the program runs, since it depends on {value}")
+        for value in values:
+            if not isinstance(value, int) and scalars.size(value.node.expr) is None:
+                raise Error(f"{node.target} cannot be drawn before the program runs, since it depends on {value}")
         found = list(map(size_of, values))
         return lambda known: [sizes.substitute(size, known) for size in found]
 
     def maker(example: Any) -> Callable[[Known], Any]:
+        """A function that makes a stand-in for an argument: the size itself, or an empty tensor with its layout."""
         if not isinstance(example, torch.Tensor):
             size = sizes_in([example])
             return lambda known: size(known)[0]
-        shape, strides, dtype, device = (
-            sizes_in(example.shape),
-            sizes_in(example.stride()),
-            example.dtype,
-            example.device,
-        )
+        shape = sizes_in(example.shape)
+        strides = sizes_in(example.stride())
+        dtype, device = example.dtype, example.device
         return lambda known: torch.empty_strided(shape(known), strides(known), dtype=dtype, device=device)
 
     makers = {argument: maker(argument.meta["val"]) for argument in node.all_input_nodes}
@@ -89,7 +89,7 @@ _fused_mask.register_fake(lambda x, rate: torch.empty_like(x, dtype=torch.bool))
 def _dropout(
     draw_mask: Callable[[torch.Tensor, float], torch.Tensor], x: torch.Tensor, rate: float, is_training: bool | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """PyTorch's decomposition compares uniform numbers, and so drops other elements than its eager op does."""
+    """Dropout with the mask of the eager op. PyTorch's decomposition compares uniform numbers, and drops others."""
     if is_training is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = draw_mask(x, rate)

@@ -31,12 +31,12 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *_: Any, **__: Any) -> None
 
 
 def _max_unpool(x: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any) -> None:
-    """The decomposition would let an index reach into another channel."""
+    """Refuse an index that the decomposition would let reach into another channel."""
     _require((indices >= 0) & (indices < math.prod(output_size)), "an index of max_unpool is out of range")
 
 
 def _index_from_front(x: Tensor, axis: int, indices: Tensor, *_: Any, **__: Any) -> None:
-    """The decomposition would count a negative index from the end."""
+    """Refuse a negative index, which the decomposition would count from the end."""
     _require(indices >= 0, "an index is out of range, since it is negative")
 
 
@@ -81,11 +81,11 @@ _CHECKS: dict[Any, Callable[..., None]] = {
     aten.nanquantile.default: _quantile,
 }
 _COMPOSITE_CHECKS = {"quantile": _quantile, "nanquantile": _quantile}
-"""By the name of the Python function. `torch.compile` expands these ops before it looks in a table of ours."""
+"""The checks of ops that `torch.compile` expands before it looks in our table, by the name of the function."""
 
 
 def with_range_checks(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-    """A table of decompositions, in which each of these ops first makes its checks."""
+    """A table of decompositions in which each op that has checks makes them first."""
     return table | {op: partial(_checked, check, table[op]) for op, check in _CHECKS.items() if op in table}
 
 

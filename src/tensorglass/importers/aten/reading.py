@@ -33,51 +33,60 @@ from tensorglass.tracing import graph
 from tensorglass.tracing.templates import adopt_enclosed
 from tensorglass.tracing.tracer import traced
 
-ONLY_PLACE = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad")
-"""Arguments that change no value."""
+PLACEMENT_ARGUMENTS = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad")
+"""The arguments that say where or how a tensor is stored, and change no value."""
 _ASSERTIONS = ("aten::_assert_async", "aten::_assert_scalar")
 
 
 class Reader:
-    """Its caller says what each placeholder is, by `give`, and then calls `read`."""
+    """The translation of one FX graph into a function.
+
+    The caller binds each placeholder with `give`, calls `read`, and passes the outputs to `function` or `module`.
+    """
 
     def __init__(self, traced: fx.GraphModule, file: str) -> None:
-        self.traced, self.file, self.scalars = traced, file, Scalars()
+        self.traced = traced
+        self.file = file
+        self.scalars = Scalars()
         self.checks: list[tuple[Node, str, Location]] = []
         """What the graph asserts, each with its complaint."""
         self._values: dict[fx.Node, Node] = {}
         self._parameters: list[Node] = []
 
     def parameter(self, name: str, type: Type, **attributes: Any) -> Node:
+        """Add the next parameter of the function."""
         node = parameter(len(self._parameters), type, name, Location(self.file))
         self._parameters.append(replace(node, attributes={**node.attributes, **attributes}))
         self.scalars.given.update(symbols_in(type))
         return self._parameters[-1]
 
     def constant(self, name: str, tensor: torch.Tensor) -> Node:
-        """It is copied, so the module keeps the values that it was loaded with."""
+        """A constant with a copy of a tensor, so that the module keeps the values that it was loaded with."""
         with unset_fake_temporarily():
             return replace(graph.constant(array_of(tensor.cpu())), name=name, location=Location(self.file))
 
     def give(self, node: fx.Node, value: Node) -> None:
+        """Bind an FX node to the node of ours that has its value."""
         self._values[node] = value
         self.scalars.learn(node.meta.get("val"), value)
 
     def read(self) -> Sequence[Any]:
-        """The graph's outputs, as PyTorch has them."""
+        """Translate every op, and return the graph's outputs as PyTorch has them."""
         for node in self.traced.graph.nodes:
-            if node.op == "get_attr" and isinstance(held := self._held(node), torch.Tensor):
-                self.give(node, self.constant(node.name, held))
-            elif node.op == "call_function" and node not in self._values and not _follows_from_numbers(node):
+            if node.op == "get_attr":
+                held = self._held(node)
+                if isinstance(held, torch.Tensor):
+                    self.give(node, self.constant(node.name, held))
+            elif node.op == "call_function" and node not in self._values and not _is_scalar_arithmetic(node):
                 place, path = self._origin(node)
                 try:
-                    self._read(node, place, path)
+                    self._read_op(node, place, path)
                 except Error as error:
                     raise error.at(place) from None
         return self.traced.graph.output_node().args[0]  # type: ignore[no-any-return]
 
     def function(self, results: Sequence[Node]) -> Function:
-        """Its last result depends on all the checks, so that they are run."""
+        """The function with these results. The last of them depends on all the checks, so that those are run."""
         *others, last = results or [graph.constant(True)]
         for holds, complaint, place in self.checks:
             last = Node("require", (last, holds), {"complaint": complaint}, last.type, location=place)
@@ -86,60 +95,79 @@ class Reader:
         return empty.with_body(self._parameters, result, self._values.values())
 
     def module(self, results: Sequence[Node], **attributes: Any) -> Module:
+        """The module whose entry has these results."""
         attributes[TORCH] = str(torch.__version__)
         return adopt_enclosed(Module("main", {"main": self.function(results)}, "main", attributes=attributes))
 
     def operand(self, value: Any) -> Node:
+        """The node for an argument or an output: an FX node, a number, None, or a list of those."""
         if isinstance(value, list | tuple):
             return graph.apply("tuple", *map(self.operand, value))
         if isinstance(value, fx.Node) and value in self._values:
             return self._values[value]
-        value = value.meta.get("val") if isinstance(value, fx.Node) else value
+        value = _example(value)
+        if value is None:
+            return Node("omitted", type=TupleType(()))
         if isinstance(value, SYMBOLIC):
             return self.scalars.node(value.node.expr)
-        if not isinstance(value, int | float | None):
+        if not isinstance(value, int | float):
             raise Error(f"a {type(value).__name__} is not a tensor or a number")
-        return Node("omitted", type=TupleType(())) if value is None else graph.constant(value)
+        return graph.constant(value)
 
     def _held(self, node: fx.Node) -> Any:
         return operator.attrgetter(node.target)(self.traced)
 
-    def _read(self, node: fx.Node, place: Location, path: str) -> None:
+    def _read_op(self, node: fx.Node, place: Location, path: str) -> None:
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.name in _ASSERTIONS:
-            condition, complaint = (*node.args, "an assertion does not hold")[:2]
-            if not (isinstance(condition, fx.Node) and self.scalars.is_of_layout(condition.meta.get("val"))):
-                self.checks.append((traced(self.operand(condition)).to(dtypes.pred).reshape(()).node, complaint, place))
+            self._read_assertion(node, place)
             return
         made = self._call(node)
-        attributes = {**made.attributes, **metadata(path, *place[:2] if place.line else ())}
-        self.give(node, replace(made, attributes=attributes, name=node.name, location=place))
+        source = metadata(path, *place[:2]) if place.line else metadata(path)
+        self.give(node, replace(made, attributes={**made.attributes, **source}, name=node.name, location=place))
+
+    def _read_assertion(self, node: fx.Node, place: Location) -> None:
+        condition = node.args[0]
+        if isinstance(condition, fx.Node) and self.scalars.is_of_layout(_example(condition)):
+            return
+        complaint = node.args[1] if len(node.args) > 1 else "an assertion does not hold"
+        holds = traced(self.operand(condition)).to(dtypes.pred).reshape(())
+        self.checks.append((holds.node, complaint, place))
 
     def _call(self, node: fx.Node) -> Node:
-        type, target = type_of(node.meta.get("val")), node.target
+        type = type_of(_example(node))
+        target = node.target
         if target is operator.getitem:
             return Node("get-tuple-element", (self.operand(node.args[0]),), {"index": node.args[1]}, type)
         if target is torch.ops.higher_order.cond:
             condition, chosen, otherwise, given = node.args
             branches = {"true_fn": self._enclosed(chosen, given), "false_fn": self._enclosed(otherwise, given)}
             return Node("higher_order.cond", tuple(map(self.operand, (condition, *given))), branches, type)
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, torch._ops.OpOverload):  # it can be looked at, though not run
             name = f"{getattr(target, 'namespace', 'aten')}.{getattr(target, '__name__', target)}"
-            return Node(name, tuple(self._values[x] for x in node.all_input_nodes if x in self._values), {}, type)
+            inputs = [self._values[source] for source in node.all_input_nodes if source in self._values]
+            return Node(name, tuple(inputs), {}, type)
         operands, attributes = self._arguments(node)
         return Node(target._schema.name.replace("::", "."), tuple(map(self.operand, operands)), attributes, type)
 
     def _arguments(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
-        names, overload = [argument.name for argument in node.target._schema.arguments], node.target._overloadname
+        """The arguments of an op, split into operands and attributes. A missing one before an operand is None."""
+        names = [argument.name for argument in node.target._schema.arguments]
         given = dict(zip(names, node.args, strict=False)) | node.kwargs
         if storage.is_read_by(node):
-            given |= storage.arguments(given, scatters="src" in names)
+            given |= storage.strided_arguments(given, scatters="src" in names)
             names.append(storage.ORDER)
-        operands, attributes = [], {} if overload == "default" else {"overload": overload}
-        for name in (name for name in names if name not in ONLY_PLACE):
-            if (value := given.get(name)) is None or not self._is_attribute(value):
-                operands.append(value)
-            else:
+
+        operands = []
+        overload = node.target._overloadname
+        attributes = {} if overload == "default" else {"overload": overload}
+        for name in names:
+            if name in PLACEMENT_ARGUMENTS:
+                continue
+            value = given.get(name)
+            if self._is_attribute(value):
                 attributes[name] = _attribute(value)
+            else:
+                operands.append(value)
         while operands and operands[-1] is None:
             operands.pop()
         return operands, attributes
@@ -147,12 +175,13 @@ class Reader:
     def _is_attribute(self, value: Any) -> bool:
         if isinstance(value, list | tuple):
             return all(map(self._is_attribute, value))
-        value = value.meta.get("val") if isinstance(value, fx.Node) else value
+        value = _example(value)
         if isinstance(value, SYMBOLIC):
             return self.scalars.size(value.node.expr) is not None
         return value is not None and not isinstance(value, torch.Tensor)
 
     def _enclosed(self, reference: fx.Node, arguments: Sequence[Any]) -> Enclosed:
+        """The function of a subgraph, such as a branch of `cond`, that is called with these arguments."""
         inner = Reader(self._held(reference), self.file)
         for node, argument in zip(inner.traced.graph.find_nodes(op="placeholder"), arguments, strict=True):
             inner.give(node, inner.parameter(node.name, self.operand(argument).type))
@@ -161,22 +190,36 @@ class Reader:
 
     def _origin(self, node: fx.Node) -> tuple[Location, str]:
         """The innermost line outside PyTorch itself, and the path of the module that ran it."""
-        lines = re.findall(r'File "(.*)", line (\d{1,9})', node.meta.get("stack_trace") or "")
-        file, line = next((x for x in reversed(lines) if not x[0].startswith(torch.__path__[0])), (self.file, 0))
-        modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        written = re.sub(r"^L\['\w+'\]|\b_modules\b", "", [("",), *modules.values()][-1][0])
-        layers = layers_in(".".join(re.findall(r"\w+", written)))
+        frames = re.findall(r'File "(.*)", line (\d{1,9})', node.meta.get("stack_trace") or "")
+        user_frames = [(file, line) for file, line in frames if not file.startswith(torch.__path__[0])]
+        file, line = user_frames[-1] if user_frames else (self.file, 0)
+        layers = _layers_around(node)
         return Location(file, int(line), name=".".join(layers)), "/".join([*layers, node.name])
 
 
-def _follows_from_numbers(node: fx.Node) -> bool:
-    """Rather than being read from a tensor."""
-    value, is_read = node.meta.get("val"), node.target is torch.ops.aten._local_scalar_dense.default
-    return isinstance(value, (*SYMBOLIC, int, float)) and not (is_read or node.meta.get("unbacked_bindings"))
+def _layers_around(node: fx.Node) -> list[str]:
+    """The layers in the path of the innermost module. Dynamo writes `fc` as `L['self']._modules['fc']`."""
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not modules:
+        return []
+    written = list(modules.values())[-1][0]
+    path = re.sub(r"^L\['\w+'\]|\b_modules\b", "", written)
+    return layers_in(".".join(re.findall(r"\w+", path)))
+
+
+def _example(argument: Any) -> Any:
+    """The example value that PyTorch keeps with an FX node, or any other argument as it is."""
+    return argument.meta.get("val") if isinstance(argument, fx.Node) else argument
+
+
+def _is_scalar_arithmetic(node: fx.Node) -> bool:
+    """Whether a node computes a number from other numbers, rather than reading it from a tensor."""
+    is_read = node.target is torch.ops.aten._local_scalar_dense.default or node.meta.get("unbacked_bindings")
+    return isinstance(_example(node), (*SYMBOLIC, int, float)) and not is_read
 
 
 def _attribute(value: Any) -> Any:
-    value = value.meta["val"] if isinstance(value, fx.Node) else value
+    value = _example(value)
     match value:
         case list() | tuple():
             return tuple(map(_attribute, value))

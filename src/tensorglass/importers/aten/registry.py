@@ -1,7 +1,8 @@
-"""How an ATen op is defined: by a function that takes the arguments of its schema, with their defaults filled in.
+"""The tables of ATen ops, and the decorator that defines one.
 
-Those that the schema takes by position come by position. The function may also name `context`, and
-`result`: the type that PyTorch worked out. What it returns is converted to the dtypes of that type.
+A definition is a function that takes the arguments of the op's schema, with their defaults filled in. Those that the
+schema takes by position come by position. The function may also name `context`, and `result`: the type that PyTorch
+worked out. What it returns is converted to the dtypes of that type.
 """
 
 import inspect
@@ -12,22 +13,28 @@ Expand = TypeVar("Expand", bound=Callable[..., Any])
 
 
 class Definition(NamedTuple):
+    """The function that expands an op into primitives, with its signature."""
+
     expand: Callable[..., Any]
     signature: inspect.Signature
 
 
 DEFINITIONS: dict[str, Definition] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-"""Into other ATen ops, where PyTorch has none that suits."""
+"""Our decompositions into other ATen ops, which PyTorch traces. They are for where it has none that suits."""
 
 
 def op(*names: str) -> Callable[[Expand], Expand]:
-    """Such as "add.Tensor", or "add" for all its overloads. Outside ATen, it begins with a namespace and `::`."""
+    """A decorator that registers a function as the definition of some ops.
+
+    A name is one overload, as in "add.Tensor", or all of them, as in "add". Outside ATen it is like "prims::add".
+    """
 
     def define(expand: Expand) -> Expand:
-        for name in (name if "::" in name else f"aten::{name}" for name in names):
-            assert name not in DEFINITIONS, f"{name} is defined twice"
-            DEFINITIONS[name] = Definition(expand, inspect.signature(expand))
+        for name in names:
+            qualified = name if "::" in name else f"aten::{name}"
+            assert qualified not in DEFINITIONS, f"{qualified} is defined twice"
+            DEFINITIONS[qualified] = Definition(expand, inspect.signature(expand))
         return expand
 
     return define

@@ -16,7 +16,9 @@ from tensorglass.tracing import graph, surface
 from tensorglass.tracing.tracer import traced
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ON_PAIRS = {
+
+# The surface op for each class of SymPy expression.
+_BINARY = {
     **{"Add": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum", "And": "bitwise_and", "Or": "bitwise_or"},
     **dict.fromkeys(("FloorDiv", "CleanDiv"), "floor_divide"),
     **dict.fromkeys(("Mod", "PythonMod"), "remainder"),
@@ -26,11 +28,13 @@ _ON_PAIRS = {
     **{"StrictGreaterThan": "greater", "GreaterThan": "greater_equal"},
     **{f"BitwiseFn_bitwise_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")},
 }
-_ON_ONE = {
+_UNARY = {
     **{"Not": "invert", "Abs": "abs", "FloorToInt": "floor", "floor": "floor", "RoundToInt": "round"},
     **{"CeilToInt": "ceil", "ceiling": "ceil"},
     **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "sin", "cos", "tan", "tanh")},
 }
+
+_CONVERSIONS = ("ToFloat", "TruncToInt", "Identity")
 
 
 def _applied(name: str, *operands: Node) -> Node:
@@ -38,14 +42,22 @@ def _applied(name: str, *operands: Node) -> Node:
 
 
 class Scalars:
+    """The translation of the symbolic numbers in one graph.
+
+    A number that follows from the shapes of the inputs is a size. Any other is computed by nodes, from those that read
+    numbers out of tensors and those whose shapes depend on data.
+    """
+
     def __init__(self) -> None:
         self.given: set[Atom] = set()
         """The symbols that the shapes of the inputs settle."""
         self._nodes: dict[Any, Node] = {}
+        """The node that computes each expression."""
         self._layouts: set[Any] = set()
+        """The symbols that occur in strides and storage offsets."""
 
     def learn(self, example: Any, value: Node) -> None:
-        """That a node has this number, or a shape with these sizes."""
+        """Record the symbolic numbers that a node provides: its own value, or the sizes in its shape."""
         if isinstance(example, SYMBOLIC):
             self._nodes.setdefault(example.node.expr, value)
         if not isinstance(example, torch.Tensor):
@@ -57,7 +69,7 @@ class Scalars:
                 self._nodes[extent.node.expr] = Node("aten.sym_size", (value,), attributes, TensorType(dtypes.s64))
 
     def size(self, expression: Any) -> Size | None:
-        """If it follows from the shapes of the inputs."""
+        """An expression as a size, or None unless it follows from the shapes of the inputs."""
         try:
             size = size_in(expression)
         except Inexpressible:
@@ -65,11 +77,12 @@ class Scalars:
         return size if sizes.leaves(size) <= self.given else None
 
     def is_of_layout(self, example: Any) -> bool:
-        """Whether it involves a stride or an offset that depends on data. No node has those."""
+        """Whether a number involves a stride or an offset that depends on data. No node has those."""
         symbols = example.node.expr.free_symbols if isinstance(example, SYMBOLIC) else ()
         return any(x not in self._nodes and self.size(x) is None and x in self._layouts for x in symbols)
 
     def node(self, expression: Any) -> Node:
+        """The scalar node that computes an expression."""
         if (size := self.size(expression)) is not None:
             return graph.size(size)
         if expression not in self._nodes:
@@ -81,17 +94,27 @@ class Scalars:
         if expression.is_Atom and not expression.is_Symbol:
             return graph.constant(bool(expression) if expression.is_Boolean else float(expression))
         if name == "Piecewise":
-            choices = [(self.node(test), self.node(value)) for value, test in reversed(expression.args)]
-            return reduce(lambda other, choice: _applied("where", *choice, other), choices[1:], choices[0][1])
-        if name not in (*_ON_PAIRS, *_ON_ONE, "ToFloat", "TruncToInt", "Identity"):
+            return self._piecewise(expression)
+        if name not in (*_BINARY, *_UNARY, *_CONVERSIONS):
             raise Error(f"cannot compute the number {expression}")
+
         operands = [self.node(argument) for argument in expression.args]
-        if "TrueDiv" in name or name == "ToFloat" or any(x.dtype.is_float for x in operands):
-            operands = [traced(x).to(dtypes.f64).node for x in operands]
-        if name in _ON_PAIRS:
-            result = reduce(partial(_applied, _ON_PAIRS[name]), operands)
+        if "TrueDiv" in name or name == "ToFloat" or any(operand.dtype.is_float for operand in operands):
+            operands = [traced(operand).to(dtypes.f64).node for operand in operands]
+        if name in _BINARY:
+            result = reduce(partial(_applied, _BINARY[name]), operands)
+        elif name in _UNARY:
+            result = _applied(_UNARY[name], *operands)
         else:
-            result = _applied(_ON_ONE[name], *operands) if name in _ON_ONE else operands[0]
+            result = operands[0]
         if getattr(expression, "is_integer", False) and name != "ToFloat":
             return traced(result).to(dtypes.s64).node
+        return result
+
+    def _piecewise(self, expression: Any) -> Node:
+        """The value of the first piece whose condition holds, or else of the last."""
+        *pieces, (default, _) = expression.args
+        result = self.node(default)
+        for value, condition in reversed(pieces):
+            result = _applied("where", self.node(condition), self.node(value), result)
         return result

@@ -16,9 +16,9 @@ from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType, TupleType, Type
 
 _DTYPES = {
-    getattr(torch, x.numpy.name): x
-    for x in dtypes.FROM_NUMPY.values()
-    if hasattr(torch, x.numpy.name) and (x.bits >= 8 or x is dtypes.pred)
+    getattr(torch, dtype.numpy.name): dtype
+    for dtype in dtypes.FROM_NUMPY.values()
+    if hasattr(torch, dtype.numpy.name) and (dtype.bits >= 8 or dtype is dtypes.pred)
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
 FROM_NUMPY = {ours.numpy: theirs for theirs, ours in _DTYPES.items()}
@@ -34,10 +34,11 @@ _ON_SIZES: Mapping[str, Callable[..., Size]] = {
 
 
 class Inexpressible(Error):
-    """For a symbolic integer that is not one of our sizes."""
+    """A symbolic integer of PyTorch's cannot be written as one of our sizes."""
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
+    """Our dtype for one of PyTorch's, or an error if there is none."""
     if dtype not in _DTYPES:
         raise Error(f"there is no dtype for {dtype}")
     return _DTYPES[dtype]
@@ -90,7 +91,7 @@ def tensor_of(array: Array) -> torch.Tensor:
 
 
 def size_of(value: int | torch.SymInt) -> Size:
-    """One that we cannot express is a symbol of its own."""
+    """One of PyTorch's sizes as ours. An expression that we cannot write becomes a symbol of its own."""
     try:
         return value if isinstance(value, int) else size_in(value.node.expr)
     except Inexpressible:
@@ -98,7 +99,7 @@ def size_of(value: int | torch.SymInt) -> Size:
 
 
 def size_in(expression: Any) -> Size:
-    """From one of SymPy."""
+    """A SymPy expression as a size. It raises `Inexpressible` if there is no such size."""
     name = type(expression).__name__
     if expression.is_Integer:
         return int(expression)
@@ -112,10 +113,15 @@ def size_in(expression: Any) -> Size:
 
 
 def type_of(value: Any) -> Type:
-    """From the example that PyTorch keeps with a node."""
+    """The type of the example value that PyTorch keeps with a node."""
     if isinstance(value, torch.Tensor):
         return TensorType(dtype_of(value.dtype), tuple(map(size_of, value.shape)))
-    if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
-        is_float, is_bool = isinstance(value, float | torch.SymFloat), isinstance(value, bool | torch.SymBool)
-        return TensorType(dtypes.f64 if is_float else dtypes.pred if is_bool else dtypes.s64)
-    return TupleType(tuple(map(type_of, value)) if isinstance(value, list | tuple) else ())
+    if isinstance(value, bool | torch.SymBool):
+        return TensorType(dtypes.pred)
+    if isinstance(value, int | torch.SymInt):
+        return TensorType(dtypes.s64)
+    if isinstance(value, float | torch.SymFloat):
+        return TensorType(dtypes.f64)
+    if isinstance(value, list | tuple):
+        return TupleType(tuple(map(type_of, value)))
+    return TupleType(())

@@ -17,7 +17,8 @@ promoting("leaky_relu")(lambda x, slope: select(x > 0, x, x * slope))
 def _gelu(x: Traced, approximate: str) -> Traced:
     if approximate == "none":
         return maths.gelu(x)
-    return x * 0.5 * (1 + ((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh"))
+    cubic = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
+    return x * 0.5 * (1 + cubic.apply("tanh"))
 
 
 op("_softmax")(lambda x, axis, _: reductions.softmax(with_axis(x.widened()), [axis]))

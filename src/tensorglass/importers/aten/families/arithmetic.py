@@ -27,7 +27,8 @@ _PRIMITIVES = {
 }
 
 
-def _both(name: str) -> tuple[str, str]:
+def _with_prims(name: str) -> tuple[str, str]:
+    """The names of an ATen op and of its namesake among PyTorch's `prims`."""
     return name, f"prims::{name}"
 
 
@@ -36,29 +37,28 @@ def _applying(primitive: str) -> Callable[..., Traced]:
 
 
 for _name, _primitive in _PRIMITIVES.items():
-    promoting(*_both(_name))(_applying(_primitive))
+    promoting(*_with_prims(_name))(_applying(_primitive))
 promoting("sigmoid")(_applying("logistic"))
 promoting("prims::cbrt")(_applying("cbrt"))
 promoting("prims::div")(_applying("divide"))
 promoting("bitwise_left_shift", "__lshift__")(lambda a, b: a << b)
 promoting("bitwise_right_shift", "__rshift__")(lambda a, b: a >> b)
-promoting(*_both("reciprocal"))(lambda x: 1 / x)
-promoting(*_both("atan"))(lambda x: x.apply("atan2", 1))
-promoting(*_both("exp2"))(lambda x: x.like(2).apply("power", x))
-promoting(*_both("log2"))(lambda x: x.to(_precise(x)).apply("log") / math.log(2))
-promoting(*_both("log10"))(lambda x: x.to(_precise(x)).apply("log") / math.log(10))
-promoting(*_both("pow"))(maths.power)
-promoting(*_both("fmax"))(lambda a, b: select(a.differs(a) | (b > a), b, a))
-promoting(*_both("fmin"))(lambda a, b: select(a.differs(a) | (b < a), b, a))
+promoting(*_with_prims("reciprocal"))(lambda x: 1 / x)
+promoting(*_with_prims("atan"))(lambda x: x.apply("atan2", 1))
+promoting(*_with_prims("exp2"))(lambda x: x.like(2).apply("power", x))
+promoting(*_with_prims("log2"))(lambda x: _logarithm(x, 2))
+promoting(*_with_prims("log10"))(lambda x: _logarithm(x, 10))
+promoting(*_with_prims("pow"))(maths.power)
+promoting(*_with_prims("fmax"))(lambda a, b: select(a.differs(a) | (b > a), b, a))
+promoting(*_with_prims("fmin"))(lambda a, b: select(a.differs(a) | (b < a), b, a))
 promoting("floor", "prims::floor")(partial(maths.round_with, "floor"))
 promoting("ceil", "prims::ceil")(partial(maths.round_with, "ceil"))
 promoting("round.default", "prims::round")(partial(maths.round_with, "round-nearest-even"))
 promoting("prims::fma")(lambda a, b, c: a * b + c)
 promoting("clamp_min")(Traced.maximum)
 promoting("clamp_max")(Traced.minimum)
-op(*_both("abs"))(lambda x: abs(x))
+op(*_with_prims("abs"))(lambda x: abs(x))
 op("isnan")(lambda x: x.differs(x))
-op("isinf")(lambda x: abs(x).equals(math.inf) if x.dtype.is_float else _is_infinite(x))
 op("prims::isfinite")(lambda x: (x - x).equals(0))
 op("logical_not")(lambda x: x.equals(0))
 op("prims::real")(lambda x: x.apply("real"))
@@ -70,7 +70,7 @@ op("_to_copy", "prims::convert_element_type")(lambda x, *_, result: converted(x,
 
 @op("pow.Tensor_Scalar")
 def _power_by_number(x: Traced, exponent: Value, *, result: TensorType) -> Traced:
-    """PyTorch refuses a negative power of integers if it is a number, though not if it is a tensor."""
+    """A power whose exponent is a number. PyTorch refuses a negative one for integers, though not in a tensor."""
     base, power = (for_arithmetic(x.tracer, value, result.dtype) for value in (x, exponent))
     if result.dtype.kind in Kind.INTEGER:
         is_natural = as_tensor(x.tracer, exponent, dtypes.s64) >= 0
@@ -78,55 +78,63 @@ def _power_by_number(x: Traced, exponent: Value, *, result: TensorType) -> Trace
     return maths.power(base, power)
 
 
-def _precise(x: Traced) -> dtypes.DType:
-    """So that the logarithm of a whole power is whole once it is rounded."""
-    return dtypes.f64 if x.dtype.is_float else x.dtype
+def _logarithm(x: Traced, base: int) -> Traced:
+    """The logarithm in f64, so that it is whole for a whole power once it is rounded."""
+    wide = x.to(dtypes.f64) if x.dtype.is_float else x
+    return wide.apply("log") / math.log(base)
 
 
+@op("isinf")
 def _is_infinite(x: Traced) -> Traced:
+    if x.dtype.is_float:
+        return abs(x).equals(math.inf)
     parts = x.to(dtypes.c128)
-    return abs(parts.apply("real")).equals(math.inf) | abs(parts.apply("imag")).equals(math.inf)
+    return _is_infinite(parts.apply("real")) | _is_infinite(parts.apply("imag"))
 
 
 def times(x: Traced, factor: Value) -> Traced:
+    """`x * factor`, with no multiplication if the factor is known to be 1."""
     factor = as_tensor(x.tracer, factor, x.dtype)
     known = factor.known()
     return x if known is not None and known == 1 else x * factor
 
 
-promoting(*_both("add"))(lambda a, b, alpha=1: a + times(b, alpha))
-promoting(*_both("sub"))(lambda a, b, alpha=1: a - times(b, alpha))
+promoting(*_with_prims("add"))(lambda a, b, alpha=1: a + times(b, alpha))
+promoting(*_with_prims("sub"))(lambda a, b, alpha=1: a - times(b, alpha))
 
 
-@promoting(*_both("trunc"))
+@promoting(*_with_prims("trunc"))
 def _truncate(x: Traced) -> Traced:
     return select(x < 0, x.apply("ceil"), x.apply("floor")) if x.dtype.is_float else x
 
 
-@promoting(*_both("sign"))
+@promoting(*_with_prims("sign"))
 def _sign(x: Traced) -> Traced:
-    """That of NaN is 0."""
+    """The sign, which is 0 for NaN."""
     return x if x.dtype is dtypes.pred else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@op(*_both("signbit"))
+@op(*_with_prims("signbit"))
 def _sign_bit(x: Traced) -> Traced:
     if not x.dtype.is_float:
         return x < 0
-    return x.primitive("bitcast-convert", type=TensorType(dtypes.DTYPES[f"s{x.dtype.bits}"], x.shape)) < 0
+    signed = TensorType(dtypes.DTYPES[f"s{x.dtype.bits}"], x.shape)
+    return x.primitive("bitcast-convert", type=signed) < 0
 
 
-def _divisor(b: Traced) -> Traced:
-    return b if b.dtype.kind in Kind.INEXACT else b.tracer.require(b, b.differs(0), "an integer is divided by zero")
+def _checked_divisor(b: Traced) -> Traced:
+    if b.dtype.kind in Kind.INEXACT:
+        return b
+    return b.tracer.require(b, b.differs(0), "an integer is divided by zero")
 
 
-promoting(*_both("fmod"))(lambda a, b: a.apply("remainder", _divisor(b)))
-promoting(*_both("remainder"))(lambda a, b: maths.remainder(a, _divisor(b)))
+promoting(*_with_prims("fmod"))(lambda a, b: a.apply("remainder", _checked_divisor(b)))
+promoting(*_with_prims("remainder"))(lambda a, b: maths.remainder(a, _checked_divisor(b)))
 
 
 @promoting("div", "true_divide")
 def _divide(a: Traced, b: Traced, rounding_mode: str | None = None) -> Traced:
-    a, b = broadcast_together(a, _divisor(b))
+    a, b = broadcast_together(a, _checked_divisor(b))
     if rounding_mode == "floor":
         return maths.floor_divide(a, b)
     return _truncate(a / b) if rounding_mode else a / b
@@ -135,15 +143,18 @@ def _divide(a: Traced, b: Traced, rounding_mode: str | None = None) -> Traced:
 promoting("floor_divide")(partial(_divide, rounding_mode="floor"))
 
 
-@promoting(*_both("hypot"))
+@promoting(*_with_prims("hypot"))
 def _hypotenuse(a: Traced, b: Traced) -> Traced:
     return abs(a.apply("complex", b))
 
 
 @promoting("clamp")
 def _clamp(x: Traced, low: Traced | None, high: Traced | None) -> Traced:
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+    if low is not None:
+        x = x.maximum(low)
+    if high is not None:
+        x = x.minimum(high)
+    return x
 
 
 @op("where.self", "prims::where")
@@ -154,7 +165,8 @@ def _where(condition: Traced, chosen: Value, otherwise: Value, *, result: Tensor
 
 def _compare(direction: str, a: Value, b: Value, *, context: Context) -> Traced:
     dtype = common_dtype(a, b)
-    return as_tensor(context, a, dtype).apply("compare", as_tensor(context, b, dtype), direction=direction)
+    left, right = as_tensor(context, a, dtype), as_tensor(context, b, dtype)
+    return left.apply("compare", right, direction=direction)
 
 
 def _logical(primitive: str, a: Traced, b: Traced) -> Traced:
@@ -162,7 +174,7 @@ def _logical(primitive: str, a: Traced, b: Traced) -> Traced:
 
 
 for _name in "eq", "ne", "lt", "le", "gt", "ge":
-    op(*_both(_name))(partial(_compare, _name.upper()))
+    op(*_with_prims(_name))(partial(_compare, _name.upper()))
 for _name in "and", "or", "xor":
     op(f"logical_{_name}")(partial(_logical, _name))
 
@@ -180,4 +192,5 @@ op("_local_scalar_dense", "prims::item")(lambda x: x.reshape(()))
 def _angle(x: Traced, *, result: TensorType) -> Traced:
     if x.dtype.kind is Kind.COMPLEX:
         return x.apply("imag").apply("atan2", x.apply("real"))
-    return x.to(result.dtype).like(0).apply("atan2", x.to(result.dtype) + 0.0)
+    real = x.to(result.dtype) + 0.0  # which turns -0 into 0, whose angle is 0 and not pi
+    return real.like(0).apply("atan2", real)

@@ -16,11 +16,13 @@ def _dot(a: Traced, a_axis: int, b: Traced, b_axis: int) -> Traced:
 
 
 def _for_each_head(x: Traced, query: Traced) -> Traced:
-    """Several heads of the query may share one of the keys and values."""
-    (batch, heads), (_, own, *rest) = query.shape[:2], x.shape
-    if x.tracer.assume.equal(heads, own, guess=True):
+    """The keys or the values with a head for each of the query's. In grouped-query attention, several share one."""
+    batch, heads = query.shape[:2]
+    _, own_heads, *rest = x.shape
+    if x.tracer.assume.equal(heads, own_heads, guess=True):
         return x.widened().stretch([batch, heads, *rest])
-    return repeat_each(x.widened().stretch([batch, own, *rest]), 1, heads // own).reshape([batch, heads, *rest])
+    shared = x.widened().stretch([batch, own_heads, *rest])
+    return repeat_each(shared, 1, heads // own_heads).reshape([batch, heads, *rest])
 
 
 def _factor(query: Traced, scale: float | None) -> Traced:
@@ -48,8 +50,9 @@ def _attention(
     attn_mask: Traced | None,
     scale: float | None,
 ) -> list[Traced]:
-    """The second result is the logarithm of each row's sum. Both are 0 for a row that is wholly masked."""
-    query, key, value = query.widened(), _for_each_head(key, query), _for_each_head(value, query)
+    """The output, and the log-sum-exp of each row of scores. Both are 0 for a row that is wholly masked."""
+    query = query.widened()
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = _scores(query, key, _factor(query, scale), attn_mask, is_causal, dropout)
     greatest = scores.reduce("maximum", [3], keep=True)
     shift = select(greatest.equals(-math.inf), 0, greatest)
@@ -66,19 +69,25 @@ def _attention_backward(
     key: Traced,
     value: Traced,
     output: Traced,
-    logarithms: Traced,
+    log_sum_exp: Traced,
     dropout: float,
     is_causal: bool,
     *,
     attn_mask: Traced | None,
     scale: float | None,
 ) -> list[Traced]:
-    gradient, query, shared = gradient.widened(), query.widened(), query.tracer.assume.exact(key.shape[1])
-    key, value, factor = _for_each_head(key, query), _for_each_head(value, query), _factor(query, scale)
-    weights = (_scores(query, key, factor, attn_mask, is_causal, dropout) - logarithms.unsqueeze(3)).apply(
-        "exponential"
-    )
+    """The gradients of the query, the keys and the values. The weights are recomputed."""
+    key_heads = query.tracer.assume.exact(key.shape[1])
+    gradient, query = gradient.widened(), query.widened()
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    factor = _factor(query, scale)
+    scores = _scores(query, key, factor, attn_mask, is_causal, dropout)
+    weights = (scores - log_sum_exp.unsqueeze(3)).apply("exponential")
+
     through_total = (gradient * output.widened()).sum([3], keep=True)
     for_scores = weights * (_dot(gradient, 3, value, 3) - through_total) * factor
-    for_each_head = _dot(for_scores, 2, query, 2), _dot(weights, 2, gradient, 2)
-    return [_dot(for_scores, 3, key, 2), *(in_groups(x, 1, shared).sum([2]) for x in for_each_head)]
+    for_query = _dot(for_scores, 3, key, 2)
+    # The heads that share a key or a value add up their gradients.
+    for_key = in_groups(_dot(for_scores, 2, query, 2), 1, key_heads).sum([2])
+    for_value = in_groups(_dot(weights, 2, gradient, 2), 1, key_heads).sum([2])
+    return [for_query, for_key, for_value]

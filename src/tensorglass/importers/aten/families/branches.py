@@ -1,4 +1,4 @@
-"""`torch.cond`. Where the shapes differ between its branches, it is compiled for the way that it goes."""
+"""`torch.cond`. Where the shapes differ between its branches, the graph breaks at the condition."""
 
 from contextlib import suppress
 from functools import partial
@@ -14,11 +14,15 @@ COND = "higher_order.cond"
 
 
 def expand(context: Context, node: Node, operands: list[Any]) -> control_flow.State:
+    """Both branches under a `conditional`, or only the one that is taken if the condition is known or must be."""
+
     def run(name: str) -> control_flow.State:
-        result = walk.call(context, walk.function_of(context, node.attributes.get(name)), operands[1:])
+        branch = walk.function_of(context, node.attributes.get(name))
+        result = walk.call(context, branch, operands[1:])
         return result if isinstance(result, tuple) else (result,)
 
-    if (condition := operands[0].reshape(())).known() is None:
+    condition = operands[0].reshape(())
+    if condition.known() is None:
         with suppress(VaryingShapes):
             return control_flow.branch(condition, partial(run, "true_fn"), partial(run, "false_fn"))
     return run("true_fn" if condition.numbers()[0] else "false_fn")

@@ -10,25 +10,32 @@ from tensorglass.tracing.library.windows import SpatialWindow
 from tensorglass.tracing.tracer import Traced
 
 
-def for_each_axis(values: Shape, rank: int) -> Shape:
+def _for_each_axis(values: Shape, rank: int) -> Shape:
     return tuple(values) * rank if len(values) == 1 else tuple(values)
 
 
 def window_of(x: Traced, shape: Shape, strides: Shape, pads: Shape, dilations: Shape) -> SpatialWindow:
-    """One number stands for all the spatial axes."""
-    rank, exact = x.rank - 2, x.tracer.assume.exact
-    steps, gaps = ([exact(n) for n in for_each_axis(values, rank)] for values in (strides, dilations))
-    return SpatialWindow(for_each_axis(shape, rank), steps, gaps, [(pad, pad) for pad in for_each_axis(pads, rank)])
+    """The window that PyTorch's arguments describe. In each, one number may stand for all the spatial axes."""
+    rank = x.rank - 2
+    exact = x.tracer.assume.exact
+    return SpatialWindow(
+        _for_each_axis(shape, rank),
+        [exact(stride) for stride in _for_each_axis(strides, rank)],
+        [exact(dilation) for dilation in _for_each_axis(dilations, rank)],
+        [(pad, pad) for pad in _for_each_axis(pads, rank)],
+    )
 
 
 def _extended(window: SpatialWindow, extras: Sequence[Size]) -> SpatialWindow:
-    """For a transposed convolution whose result is so much longer."""
-    return replace(window, pads=[(low, high - extra) for (low, high), extra in zip(window.pads, extras, strict=True)])
+    """The window of a transposed convolution whose result is longer by `extras`, PyTorch's `output_padding`."""
+    pads = [(low, high - extra) for (low, high), extra in zip(window.pads, extras, strict=True)]
+    return replace(window, pads=pads)
 
 
 def covering(window: SpatialWindow, places: Shape, extents: Shape) -> SpatialWindow:
-    """With the padding at the end changed, so that the last window ends where it does."""
-    return _extended(window, [n - covered for n, covered in zip(extents, window.covered(places), strict=True)])
+    """The window with its padding at the end changed, so that its last place ends where the padded input does."""
+    uncovered = [extent - covered for extent, covered in zip(extents, window.covered(places), strict=True)]
+    return _extended(window, uncovered)
 
 
 @op("convolution")
@@ -43,11 +50,15 @@ def _convolution(
     extras: Shape,
     groups: Size,
 ) -> Traced:
-    window, groups = window_of(x, weights.shape[2:], strides, pads, dilations), x.tracer.assume.exact(groups)
-    operands = x.widened(), weights.widened(), None if bias is None else bias.widened()
+    window = window_of(x, weights.shape[2:], strides, pads, dilations)
+    groups = x.tracer.assume.exact(groups)
+    x, weights = x.widened(), weights.widened()
+    if bias is not None:
+        bias = bias.widened()
     if is_transposed:
-        return windows.convolve_transposed(*operands, _extended(window, for_each_axis(extras, x.rank - 2)), groups)
-    return windows.convolve(*operands, window, groups)
+        window = _extended(window, _for_each_axis(extras, x.rank - 2))
+        return windows.convolve_transposed(x, weights, bias, window, groups)
+    return windows.convolve(x, weights, bias, window, groups)
 
 
 @op("convolution_backward")
@@ -64,18 +75,20 @@ def _convolution_backward(
     groups: Size,
     wanted: Sequence[bool],
 ) -> list[Traced]:
-    window, groups = window_of(x, weights.shape[2:], strides, pads, dilations), x.tracer.assume.exact(groups)
+    """The gradients of the input, the weights and the bias. Those that are not wanted are dead code."""
+    window = window_of(x, weights.shape[2:], strides, pads, dilations)
+    groups = x.tracer.assume.exact(groups)
     gradient, x, weights = gradient.widened(), x.widened(), weights.widened()
     long, short = (gradient, x) if is_transposed else (x, gradient)
     window = covering(window, short.shape[2:], long.shape[2:])
-    for_input = (windows.convolve if is_transposed else windows.convolve_transposed)(
-        gradient, weights, None, window, groups
-    )
-    return [for_input, _for_weights(long, short, window, groups), gradient.sum([0, *range(2, x.rank)])]
+    adjoint = windows.convolve if is_transposed else windows.convolve_transposed
+    for_input = adjoint(gradient, weights, None, window, groups)
+    for_bias = gradient.sum([0, *range(2, x.rank)])
+    return [for_input, _for_weights(long, short, window, groups), for_bias]
 
 
 def _for_weights(x: Traced, gradient: Traced, window: SpatialWindow, groups: int) -> Traced:
-    """The gradient slides over the input, and the batch is summed as channels are."""
+    """The gradient of the weights: that of the result slides over the input, with the batch as the channels."""
     sliding = SpatialWindow(gradient.shape[2:], window.dilations, window.strides, window.pads)
     labels = "fb{0}_io{0}->fb{0}".format("0123456789"[: x.rank - 2])
     return x.primitive("convolution", gradient, window=sliding.attribute(), dim_labels=labels, batch_group_count=groups)

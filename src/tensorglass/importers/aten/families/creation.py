@@ -44,7 +44,7 @@ op("sym_size.int")(lambda x, axis: x.tracer.number(x.shape[axis]))
 
 @op("arange.start_step")
 def _range(start: Value, end: Value, step: Value, *, context: Context, result: TensorType) -> Traced:
-    """PyTorch truncates the bounds before it counts the elements for s64, but after it for other integers."""
+    """`arange`. PyTorch truncates the bounds before it counts the elements for s64, but after for other integers."""
     bounds = [_truncated(x) if result.dtype is dtypes.s64 else x for x in (start, end, step)]
     return _progression(context, start, step, _length(context, *bounds), result.dtype)
 
@@ -66,6 +66,7 @@ def _progression(context: Context, start: Value, step: Value, length: Size, dtyp
 
 
 def _length(context: Context, *bounds: Value) -> Size:
+    """The length of a range, whose bounds may be sizes, floats, or tensors that break the graph."""
     start, end, step = (x.sizes()[0] if isinstance(x, Traced) and not x.dtype.is_float else x for x in bounds)
     if isinstance(start, int | Polynomial) and isinstance(end, int | Polynomial) and isinstance(step, int | Polynomial):
         return integer_range_length(context, end - start, step)
@@ -77,13 +78,15 @@ def _length(context: Context, *bounds: Value) -> Size:
 
 @op("linspace")
 def _evenly_spaced(start: Value, end: Value, count: Size, *, context: Context, result: TensorType) -> Traced:
-    """Each half counts from its own end, so both ends are exact. For integers, the ends are truncated first."""
+    """`linspace`. Each half counts from its own end, so both ends are exact. For integers, the ends are truncated."""
     wide = dtypes.c128 if result.dtype.kind is Kind.COMPLEX else dtypes.f64
     first, last = (for_arithmetic(context, x, result.dtype).to(wide) for x in (start, end))
-    places, gaps = context.iota([count]), context.number(count - 1)
+    places = context.iota([count])
+    gaps = context.number(count - 1)
     step = (last - first) / gaps.maximum(1).to(wide)
     is_early = places < context.number(count // 2)
-    origin, steps = select(is_early, first, last), select(is_early, places, places - gaps).to(wide)
+    origin = select(is_early, first, last)
+    steps = select(is_early, places, places - gaps).to(wide)
     # Fused, as in PyTorch's kernel, since one more rounding can change which integer a value truncates to.
     values = steps.apply("multiply-add", step, origin) if wide.is_float else steps * step + origin
     return converted(select(places.equals(0), first, values), result.dtype)

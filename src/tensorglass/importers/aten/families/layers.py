@@ -1,4 +1,4 @@
-"""The ops that stand for whole layers of `torch.nn` in inference, as plain ones. PyTorch has no decompositions."""
+"""Decompositions of the fused ops for whole layers of `torch.nn` in inference, for which PyTorch has none."""
 
 import math
 from typing import Any
@@ -31,15 +31,22 @@ def _attention(
     query, key, value = (functional.linear(*part).unflatten(2, (heads, -1)).transpose(1, 2) for part in parts)
     scores = (query / math.sqrt(width // heads)) @ key.mT
     if mask is not None:
-        scores = scores.masked_fill((mask[:, None, None] if mask_type == _MASK_OF_KEYS else mask) != 0, -math.inf)
+        if mask_type == _MASK_OF_KEYS:
+            mask = mask[:, None, None]
+        scores = scores.masked_fill(mask != 0, -math.inf)
     shares = scores.softmax(3)
     result = functional.linear((shares @ value).transpose(1, 2).flatten(2), weights_out, bias_out)
-    return result, (shares.mean(1) if average_attn_weights else shares) if need_weights else None
+    if not need_weights:
+        return result, None
+    return result, shares.mean(1) if average_attn_weights else shares
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
-    projections, (uses_gelu, normalises_first, epsilon) = others[:4], others[4:7]
-    first_norm, second_norm, widening, narrowing = (others[start : start + 2] for start in (7, 9, 11, 13))
+    projections = others[:4]
+    uses_gelu, normalises_first, epsilon = others[4:7]
+    # Each of these is a pair of weights and a bias.
+    first_norm, second_norm = others[7:9], others[9:11]
+    widening, narrowing = others[11:13], others[13:15]
     mask, mask_type = (*others[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:

@@ -19,11 +19,13 @@ op("permute", "prims::transpose")(lambda x, axes: x.transpose(x.axes(axes)))
 op("unsqueeze")(Traced.unsqueeze)
 op("flip", "prims::rev")(lambda x, axes: with_axis(x).flip(*axes))
 op("select.int")(indexing.at)
-op("slice.Tensor")(
-    lambda x, axis, start, end, step: indexing.slice_range(x, axis, start, end, x.tracer.assume.exact(step))
-)
 op("view_as_real")(lambda x: stack([x.apply("real"), x.apply("imag")], -1))
 op("view_as_complex")(lambda x: indexing.at(x, -1, 0).apply("complex", indexing.at(x, -1, 1)))
+
+
+@op("slice.Tensor")
+def _slice(x: Traced, axis: int, start: Size | None, end: Size | None, step: Size) -> Traced:
+    return indexing.slice_range(x, axis, start, end, x.tracer.assume.exact(step))
 
 
 @op("view.default", "_unsafe_view", "prims::reshape")
@@ -34,13 +36,20 @@ def _view(x: Traced, shape: Shape) -> Traced:
 
 @op("view.dtype", "prims::view_of_dtype")
 def _view_as_dtype(x: Traced, _: str, *, result: TensorType) -> Traced:
-    old, new = x.dtype.bytes, result.dtype.bytes
+    """The same bits in another dtype. PyTorch scales the last axis, where `bitcast-convert` adds or removes one."""
     if dtypes.pred in (x.dtype, result.dtype):
         raise Error("the bits of booleans cannot be viewed")
-    whole = x.shape if old == new else (*x.shape[:-1], x.shape[-1] * old // new)
-    shape = (*x.shape, old // new) if old > new else whole
-    x = x.reshape([*whole, new // old]) if old < new else x
-    return x.primitive("bitcast-convert", type=TensorType(result.dtype, shape)).reshape(whole)
+
+    def bitcast(source: Traced, shape: Shape) -> Traced:
+        return source.primitive("bitcast-convert", type=TensorType(result.dtype, shape))
+
+    old, new = x.dtype.bytes, result.dtype.bytes
+    if old == new:
+        return bitcast(x, x.shape)
+    shape = (*x.shape[:-1], x.shape[-1] * old // new)
+    if old > new:
+        return bitcast(x, (*x.shape, old // new)).reshape(shape)
+    return bitcast(x.reshape([*shape, new // old]), shape)
 
 
 @op("expand")
@@ -55,7 +64,7 @@ def _broadcast(x: Traced, shape: Shape, axes: Sequence[int]) -> Traced:
 
 @op("squeeze", "prims::squeeze")
 def _squeeze(x: Traced, axes: Sequence[int] | int | None = None, *, result: TensorType) -> Traced:
-    """PyTorch has settled whether each symbolic size is 1."""
+    """Drop the chosen axes of size 1. The rank of `result` tells whether PyTorch took a symbolic size to be 1."""
     chosen = with_axis(x).axes([axes] if isinstance(axes, int) else axes)
     ones = [axis for axis in range(x.rank) if axis in chosen and x.shape[axis] == 1]
     if x.rank - len(ones) > result.rank:
@@ -83,49 +92,59 @@ def _split(x: Traced, lengths: Shape, axis: int) -> list[Traced]:
 
 @op("cat", "prims::cat")
 def _concatenate(parts: Sequence[Traced], axis: int, *, result: TensorType) -> Traced:
-    """An empty vector may be joined to anything."""
+    """A concatenation, in which an empty vector may be joined to tensors of any rank."""
     kept = [converted(x, result.dtype) for x in parts if x.shape != (0,)]
     return concatenate(kept, axis) if kept else parts[0]
 
 
 @op("repeat")
 def _repeat(x: Traced, counts: Shape) -> Traced:
-    pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
-    spread = x.reshape(n for _, extent in pairs for n in (1, extent)).stretch(n for pair in pairs for n in pair)
-    return spread.reshape(count * extent for count, extent in pairs)
+    """Tile a tensor: each axis gets a new one before it, which is broadcast and then merged with it."""
+    extents = (1,) * (len(counts) - x.rank) + x.shape
+    pairs = list(zip(counts, extents, strict=True))
+    interleaved = x.reshape(size for extent in extents for size in (1, extent))
+    tiled = interleaved.stretch(size for pair in pairs for size in pair)
+    return tiled.reshape(count * extent for count, extent in pairs)
 
 
 @op("constant_pad_nd")
 def _pad(x: Traced, amounts: Shape, value: Value) -> Traced:
-    widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    return x.pad([*[(0, 0)] * (x.rank - len(widths)), *widths], as_tensor(x.tracer, value, x.dtype))
+    widths = list(zip(amounts[::2], amounts[1::2], strict=True))  # from the last axis
+    widths += [(0, 0)] * (x.rank - len(widths))
+    return x.pad(widths[::-1], as_tensor(x.tracer, value, x.dtype))
 
 
 @op("slice_scatter")
 def _slice_scatter(x: Traced, part: Traced, axis: int, start: Size | None, end: Size | None, step: Size) -> Traced:
-    assume, extent = x.tracer.assume, x.shape[axis := x.axis(axis)]
-    step, count = assume.exact(step), part.shape[axis]
-    if assume.equal(count, 0):
+    """`x` with a slice replaced by `part`, which is padded to the shape of `x` and selected by a mask."""
+    axis = x.axis(axis)
+    step = x.tracer.assume.exact(step)
+    count = part.shape[axis]
+    if x.tracer.assume.equal(count, 0):
         return x
     first = indexing.slice_range(x, axis, None, start or 0).shape[axis]
-    placed = (first, extent - first - (count - 1) * step - 1, step - 1)
+    last = first + (count - 1) * step
+    placed = (first, x.shape[axis] - last - 1, step - 1)
     padding = tuple(placed if other == axis else (0, 0, 0) for other in range(x.rank))
 
     def spread(values: Traced) -> Traced:
         return values.primitive("pad", values.like(0), padding=padding)
 
-    return select(spread(x.tracer.full(part.shape, True, dtypes.pred)), spread(converted(part, x.dtype)), x)
+    is_in_slice = spread(x.tracer.full(part.shape, True, dtypes.pred))
+    return select(is_in_slice, spread(converted(part, x.dtype)), x)
 
 
 @op("select_scatter")
 def _select_scatter(x: Traced, part: Traced, axis: int, index: Size) -> Traced:
-    places = x.tracer.iota(x.shape, axis := x.axis(axis))
+    axis = x.axis(axis)
+    places = x.tracer.iota(x.shape, axis)
     position = indexing.checked_indices(x.tracer.number(index), x.shape[axis])
     return select(places.equals(position), converted(part, x.dtype).unsqueeze(axis), x)
 
 
 def _diagonal_indices(x: Traced, offset: int, axes: Sequence[int]) -> list[Traced]:
-    assume, starts = x.tracer.assume, (max(-offset, 0), max(offset, 0))
+    assume = x.tracer.assume
+    starts = max(-offset, 0), max(offset, 0)
     length = assume.minimum(*(x.shape[axis] - start for axis, start in zip(axes, starts, strict=True)))
     return [x.tracer.iota([assume.maximum(length, 0)]) + start for start in starts]
 
@@ -137,34 +156,40 @@ def _diagonal(x: Traced, offset: int, *axes: int) -> Traced:
 
 @op("diagonal_scatter")
 def _diagonal_scatter(x: Traced, part: Traced, offset: int, *axes: int) -> Traced:
-    return indexing.scatter(x, x.axes(axes), _diagonal_indices(x, offset, axes), converted(part, x.dtype).move(-1, 0))
+    updates = converted(part, x.dtype).move(-1, 0)
+    return indexing.scatter(x, x.axes(axes), _diagonal_indices(x, offset, axes), updates)
 
 
 @op("unfold")
 def _unfold(x: Traced, axis: int, length: int, step: int) -> Traced:
     if not x.rank:
         return x.stretch([length])
-    shape = (x.shape[axis := x.axis(axis)] - length) // step + 1, length
-    return indexing.gather(x, [axis], [_strided(x.tracer, shape, (step, 1), 0)], axis).move(axis + 1, -1)
+    axis = x.axis(axis)
+    count = (x.shape[axis] - length) // step + 1
+    places = _strided(x.tracer, (count, length), (step, 1), 0)
+    return indexing.gather(x, [axis], [places], axis).move(axis + 1, -1)
 
 
 def _strided(tracer: Tracer, shape: Shape, strides: Shape, offset: Size) -> Traced:
+    """The position in flat storage of each element of a strided view."""
     steps = (tracer.iota(shape, axis) * stride for axis, stride in enumerate(strides))
     return sum(steps, tracer.full(shape, offset, dtypes.s64))
 
 
 def _in_storage(x: Traced, shape: Shape, strides: Shape, offset: Size | None) -> Traced:
-    tracer = x.tracer
-    last = sizes.total([offset or 0, *((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))])
-    is_inside = tracer.assume.fits(0, offset or 0) and tracer.assume.fits(last + 1, x.size)
-    if not (is_inside or tracer.assume.equal(sizes.product(shape), 0)):
+    """`_strided`, for a view that must stay inside the storage of `x`."""
+    assume = x.tracer.assume
+    first = offset or 0
+    last = first + sizes.total((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    is_inside = assume.fits(0, first) and assume.fits(last + 1, x.size)
+    if not (is_inside or assume.equal(sizes.product(shape), 0)):
         raise Error("it reaches memory outside the tensor")
-    return _strided(tracer, shape, strides, offset or 0)
+    return _strided(x.tracer, shape, strides, first)
 
 
 @op("as_strided", "prims::as_strided")
 def _as_strided(x: Traced, shape: Shape, strides: Shape, offset: Size | None, *, order: Sequence[int] = ()) -> Traced:
-    """`order` lists the axes from the outermost in memory."""
+    """A strided view of the storage of `x`, whose axes `order` lists from the outermost in memory."""
     storage = x.transpose(order).reshape([x.size])
     return indexing.gather(storage, [0], [_in_storage(x, shape, strides, offset)])
 

@@ -46,15 +46,19 @@ def _batch_norm(
     momentum: float,
     epsilon: float,
 ) -> list[Traced]:
-    """The last two results are the new running statistics."""
+    """The result, the batch's mean and inverse deviation, and the new running mean and variance."""
     running = running_mean, running_variance
     if not is_training:
         return [*_with_running_statistics(x, scale, bias, *running, momentum, epsilon), *running]
     mean, variance = normalisation.batch_moments(x)
     result = normalisation.batch_norm(x, mean, variance, scale, bias, epsilon)
     count = variance.like(x.size // x.shape[1])
-    pairs = zip(running, (mean, variance * (count / (count - 1))), strict=True)
-    updated = (old.to(new.dtype) * (1 - momentum) + new * momentum for old, new in pairs)
+    unbiased = variance * (count / (count - 1))
+
+    def moving_average(old: Traced, new: Traced) -> Traced:
+        return old.to(new.dtype) * (1 - momentum) + new * momentum
+
+    updated = moving_average(running_mean, mean), moving_average(running_variance, unbiased)
     return [result, mean, normalisation.inverse_deviation(variance, epsilon), *updated]
 
 
@@ -66,6 +70,8 @@ def _without_running_statistics(x: Traced, scale: Affine, bias: Affine, *setting
 
 @op("_weight_norm_interface_backward")
 def _weight_norm_backward(gradient: Traced, direction: Traced, length: Traced, norm: Traced, axis: int) -> list[Traced]:
-    gradient, unit = gradient.widened(), direction.widened() / norm.widened()
+    gradient = gradient.widened()
+    unit = direction.widened() / norm.widened()
     for_length = (gradient * unit).sum(other_axes(unit.rank, [unit.axis(axis)]), keep=True)
-    return [length.widened() / norm.widened() * (gradient - unit * for_length), for_length.reshape(length.shape)]
+    for_direction = length.widened() / norm.widened() * (gradient - unit * for_length)
+    return [for_direction, for_length.reshape(length.shape)]

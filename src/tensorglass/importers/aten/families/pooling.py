@@ -15,13 +15,16 @@ Pool = Callable[..., Any]
 
 
 def _pooling(*names: str) -> Callable[[Pool], Pool]:
-    """Define ops for 2 and 3 spatial axes. Their tensors get a batch axis if they have none."""
+    """Like `op`, for 2 and 3 spatial axes, with `{}` in a name for that number. It adds any missing batch axis."""
 
     def expand(pool: Pool, rank: int, x: Traced, *others: Any) -> Any:
         if x.rank == rank + 2:
             return pool(x, *others)
-        result = pool(*(value.unsqueeze(0) if isinstance(value, Traced) else value for value in (x, *others)))
-        return result.squeeze(0) if isinstance(result, Traced) else [part.squeeze(0) for part in result]
+        batched = [value.unsqueeze(0) if isinstance(value, Traced) else value for value in (x, *others)]
+        result = pool(*batched)
+        if isinstance(result, Traced):
+            return result.squeeze(0)
+        return [part.squeeze(0) for part in result]
 
     def define(pool: Pool) -> Pool:
         for rank in 2, 3:
@@ -42,17 +45,20 @@ def _places(x: Traced) -> Traced:
 
 @_pooling("max_pool{}d_with_indices")
 def _max_pool(x: Traced, shape: Shape, strides: Shape, pads: Shape, dilations: Shape, rounds_up: bool) -> list[Traced]:
-    """Inference never uses the positions, so the values do not come from the same reduction."""
+    """The maxima and their positions. They come from two reductions, since inference never uses the positions."""
     window = window_of(x, shape, strides or shape, pads, dilations)
-    window = window.rounding_up() if rounds_up else window
-    return [windows.pool(x, "maximum", window), windows.labelled_max_pool(x, _places(x), window)[1]]
+    if rounds_up:
+        window = window.rounding_up()
+    _, positions = windows.labelled_max_pool(x, _places(x), window)
+    return [windows.pool(x, "maximum", window), positions]
 
 
 @_pooling("max_pool{}d_with_indices_backward", "adaptive_max_pool{}d_backward")
 def _max_pool_backward(gradient: Traced, x: Traced, *others: Any) -> Traced:
     updates = _flat(gradient).widened()
     zeros = x.tracer.full(_flat(x).shape, 0, updates.dtype)
-    return indexing.put_along(zeros, _flat(others[-1]), updates, 2, "add").reshape(x.shape)
+    positions = _flat(others[-1])
+    return indexing.put_along(zeros, positions, updates, 2, "add").reshape(x.shape)
 
 
 @_pooling("avg_pool{}d")
@@ -62,20 +68,29 @@ def _average_pool(
     window = window_of(x, shape, strides or shape, pads, (1,))
     if divisor is None:
         return windows.average_pool(x, window, rounds_up, counts_padding)
-    return windows.pool(x.widened(), "add", window.rounding_up() if rounds_up else window) / divisor
+    if rounds_up:
+        window = window.rounding_up()
+    return windows.pool(x.widened(), "add", window) / divisor
 
 
 @_pooling("avg_pool{}d_backward")
 def _average_pool_backward(
     gradient: Traced, x: Traced, shape: Shape, strides: Shape, pads: Shape, rounds_up: bool, *counting: Any
 ) -> Traced:
+    """The transpose of average pooling: each window's share is dilated by the strides, and summed by windows."""
+    # Pooling ones, as a mean and as a sum, tells what each window divides by.
     ones = x.tracer.full([1, 1, *x.shape[2:]], 1, gradient.widened().dtype)
-    means, counts = (_average_pool(ones, shape, strides, pads, rounds_up, *how) for how in (counting, (False, 1)))
-    window = covering(window_of(x, shape, strides or shape, pads, (1,)), gradient.shape[2:], x.shape[2:])
-    each = zip(window.pads, window.spans, window.strides, strict=True)
-    padding = ((0, 0, 0),) * 2 + tuple((span - 1 - low, span - 1 - high, step - 1) for (low, high), span, step in each)
-    spread = (gradient.widened() * (means / counts)).primitive("pad", ones.like(0), padding=padding)
-    return windows.pool(spread, "add", window_of(x, shape, (1,), (0,), (1,)))
+    means = _average_pool(ones, shape, strides, pads, rounds_up, *counting)
+    sums = _average_pool(ones, shape, strides, pads, rounds_up, False, 1)
+    shares = gradient.widened() * (means / sums)
+
+    window = window_of(x, shape, strides or shape, pads, (1,))
+    window = covering(window, gradient.shape[2:], x.shape[2:])
+    padding: list[tuple[Size, Size, int]] = [(0, 0, 0), (0, 0, 0)]
+    for (low, high), span, stride in zip(window.pads, window.spans, window.strides, strict=True):
+        padding.append((span - 1 - low, span - 1 - high, stride - 1))
+    dilated = shares.primitive("pad", ones.like(0), padding=tuple(padding))
+    return windows.pool(dilated, "add", window_of(x, shape, (1,), (0,), (1,)))
 
 
 def _bounds(tracer: Tracer, extent: Size, count: Size) -> tuple[Traced, Traced]:
@@ -85,7 +100,7 @@ def _bounds(tracer: Tracer, extent: Size, count: Size) -> tuple[Traced, Traced]:
 
 
 def _adaptive_parts(x: Traced, axis: int, count: Size) -> tuple[Traced, Traced]:
-    """The axis becomes two: the window, and a position in it. The mask says which of those the window has."""
+    """`x` with an axis split into the window and the position in it, and a mask of each window's positions."""
     extent = x.shape[axis]
     starts, ends = _bounds(x.tracer, extent, count)
     places = starts + x.tracer.iota([extent // count + 2])
@@ -111,15 +126,16 @@ def _adaptive_average_pool_backward(gradient: Traced, x: Traced) -> Traced:
     gradient = gradient.widened()
     for axis in range(2, x.rank):
         starts, ends = _bounds(x.tracer, x.shape[axis], gradient.shape[axis])
-        places, shares = x.tracer.iota([x.shape[axis]]), gradient.move(axis, -1).unsqueeze(-1)
-        spread = select((starts <= places) & (places < ends), shares / (ends - starts).to(shares.dtype), 0)
-        gradient = spread.sum([-2]).move(-1, axis)
+        places = x.tracer.iota([x.shape[axis]])
+        is_inside = (starts <= places) & (places < ends)
+        shares = gradient.move(axis, -1).unsqueeze(-1) / (ends - starts).to(gradient.dtype)
+        gradient = select(is_inside, shares, 0).sum([-2]).move(-1, axis)
     return gradient
 
 
 @_pooling("adaptive_max_pool{}d")
 def _adaptive_max_pool(x: Traced, shape: Shape) -> list[Traced]:
-    """From the last axis, so that of equal elements the first wins."""
+    """The maxima and their positions. The last axis is pooled first, so that the first of equal elements wins."""
     places = _places(x).stretch(x.shape)
     for axis, count in reversed(list(enumerate(shape, 2))):
         x, places = (_adaptive_parts(values, axis, count)[0] for values in (x, places))

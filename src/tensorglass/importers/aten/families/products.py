@@ -18,14 +18,14 @@ def _product(a: Traced, b: Traced) -> Traced:
 
 @op("addmm.default", "baddbmm.default", "addmv")
 def _add_product(bias: Traced, a: Traced, b: Traced, *, beta: Value, alpha: Value) -> Traced:
-    """A bias that is scaled by 0 is not read, so it may hold NaN."""
+    """`alpha * (a @ b) + beta * bias`. A bias that is scaled by 0 is not read, so it may hold NaN."""
     product = times(_product(a, b), alpha)
     return product if beta == 0 else product + times(bias.widened(), beta)
 
 
 @op("mm.dtype", "bmm.dtype")
 def _product_in_dtype(a: Traced, b: Traced, out_dtype: str) -> Traced:
-    """The sums are in f32 already, and are rounded only to the dtype of the result."""
+    """A product with its own result dtype. The sums are in f32 already, and are rounded only to that dtype."""
     return _product(a, b)
 
 
@@ -36,8 +36,10 @@ def _add_product_in_dtype(bias: Traced, a: Traced, b: Traced, out_dtype: str, *,
 
 @op("addbmm")
 def _add_products(bias: Traced, a: Traced, b: Traced, *, beta: Value, alpha: Value) -> Traced:
+    """The sum of a batch of products, as one product whose contracted axis takes in the batch."""
     inner = a.shape[0] * a.shape[2]
-    a, b = a.move(0, 1).reshape([a.shape[1], inner]), b.reshape([inner, b.shape[2]])
+    a = a.move(0, 1).reshape([a.shape[1], inner])
+    b = b.reshape([inner, b.shape[2]])
     return _add_product(bias, a, b, beta=beta, alpha=alpha)
 
 
@@ -53,19 +55,24 @@ def _distances(a: Traced, b: Traced, power: float, mode: int | None = None) -> T
 
 @op("_pdist_forward")
 def _distances_of_pairs(x: Traced, power: float) -> Traced:
-    """Those above the diagonal, row by row."""
+    """The distances between the rows of `x`: the part of their matrix above the diagonal, row by row."""
     tracer, count = x.tracer, x.shape[0]
     rows, columns = (tracer.iota([count, count], axis) for axis in (0, 1))
     pairs = count * (count - 1) // 2
-    places = select(rows < columns, rows * count - rows * (rows + 1) / 2 + columns - rows - 1, pairs)
+    row_starts = rows * count - rows * (rows + 1) / 2
+    places = select(rows < columns, row_starts + columns - rows - 1, pairs)  # the others are dropped
     distances = _distances(x, x, power)
     return indexing.scatter(tracer.full([pairs], 0, distances.dtype), [0], [places], distances)
 
 
 @op("_trilinear")
 def _trilinear(a: Traced, b: Traced, c: Traced, *axes: Any) -> Traced:
-    """Each operand lacks some axes of the whole product, which is then summed over others."""
+    """An einsum of three operands, given by the axes that each of them lacks and the axes that are summed."""
     *lacking, summed, _ = axes
     letters = ascii_lowercase[: a.rank + len(lacking[0])]
-    *terms, output = ("".join(x for axis, x in enumerate(letters) if axis not in left) for left in (*lacking, summed))
-    return linalg.einsum(f"{','.join(terms)}->{output}", [a, b, c])
+
+    def without(dropped: list[int]) -> str:
+        return "".join(letter for axis, letter in enumerate(letters) if axis not in dropped)
+
+    terms = ",".join(map(without, lacking))
+    return linalg.einsum(f"{terms}->{without(summed)}", [a, b, c])

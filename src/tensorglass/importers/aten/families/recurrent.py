@@ -10,7 +10,7 @@ from tensorglass.importers.aten.registry import DECOMPOSITIONS
 
 
 def _widened(x: Tensor) -> Tensor:
-    """Half precision computes in f32 and rounds once, as PyTorch's kernels do."""
+    """A tensor in f32 or wider, so that half precision rounds only once, as in PyTorch's kernels."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

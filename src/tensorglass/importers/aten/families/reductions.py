@@ -1,4 +1,4 @@
-"""Ops that fold an axis, run along it or sort it."""
+"""Reductions, scans, sorting and the ops that are built on it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +20,7 @@ def _reduce(primitive: str, x: Traced, axes: Axes = None, keep: bool = False, *,
 
 
 def _reduce_exactly(primitive: str, x: Traced, axes: Sequence[int], *, output_dtype: str | None) -> Traced:
-    """No axes mean none."""
+    """A reduction of `prims`, for which an empty list of axes reduces nothing."""
     return x.widened().reduce(primitive, axes)
 
 
@@ -51,42 +51,46 @@ def _variance(
     axes = chosen_axes(x, axes)
     variance = reductions.moments(x, axes)[1]
     count = variance.like(sizes.product(x.shape[axis] for axis in axes))
-    variance *= count / (count - (1 if correction is None else correction)).maximum(0)
+    degrees_of_freedom = count - (1 if correction is None else correction)
+    variance *= count / degrees_of_freedom.maximum(0)
     return variance if keepdim else variance.squeeze(*axes)
 
 
-def _position(primitive: str, x: Traced, axis: int | None, keep: bool) -> Traced:
+def _arg_extreme(primitive: str, x: Traced, axis: int | None, keep: bool) -> Traced:
     if axis is None:
-        return reductions.checked_arg_extreme(primitive, x.reshape([x.size]), 0).reshape([1] * x.rank if keep else [])
+        position = reductions.checked_arg_extreme(primitive, x.reshape([x.size]), 0)
+        return position.reshape([1] * x.rank if keep else [])
     return reductions.checked_arg_extreme(primitive, with_axis(x), axis, keep)
 
 
-def _best(primitive: str, x: Traced, axis: int, keep: bool) -> tuple[Traced, Traced]:
-    return with_axis(x).reduce(primitive, [axis], keep), _position(primitive, x, axis, keep)
+def _extreme_and_position(primitive: str, x: Traced, axis: int, keep: bool) -> tuple[Traced, Traced]:
+    return with_axis(x).reduce(primitive, [axis], keep), _arg_extreme(primitive, x, axis, keep)
 
 
-def _for_running(x: Traced) -> Traced:
-    """PyTorch keeps a running f32 in f64."""
+def _for_scan(x: Traced) -> Traced:
+    """A tensor in the dtype of a scan's accumulator, which PyTorch makes f64 for f32."""
     return with_axis(x.to(dtypes.f64) if x.dtype is dtypes.f32 else x)
 
 
 def _cumulative(primitive: str, x: Traced, axis: int, *, result: TensorType) -> Traced:
-    return reductions.cumulative(primitive, _for_running(converted(x, result.dtype)), axis)
+    return reductions.cumulative(primitive, _for_scan(converted(x, result.dtype)), axis)
 
 
-def _running_best(primitive: str, x: Traced, axis: int) -> tuple[Traced, Traced]:
-    best = reductions.cumulative(primitive, x := with_axis(x), axis)
+def _cumulative_extreme(primitive: str, x: Traced, axis: int) -> tuple[Traced, Traced]:
+    """The running extreme, and the last position so far that has it or a NaN."""
+    x = with_axis(x)
+    best = reductions.cumulative(primitive, x, axis)
     places = select(x.equals(best) | x.differs(x), x.tracer.iota(x.shape, x.axis(axis)), 0)
     return best, reductions.cumulative("maximum", places, axis)
 
 
 for _name, _primitive in {"max": "maximum", "min": "minimum"}.items():
-    op(f"arg{_name}")(partial(_position, _primitive))
-    op(f"{_name}.dim")(partial(_best, _primitive))
-    op(f"cum{_name}")(partial(_running_best, _primitive))
+    op(f"arg{_name}")(partial(_arg_extreme, _primitive))
+    op(f"{_name}.dim")(partial(_extreme_and_position, _primitive))
+    op(f"cum{_name}")(partial(_cumulative_extreme, _primitive))
 op("cumsum")(partial(_cumulative, "add"))
 op("cumprod")(partial(_cumulative, "multiply"))
-op("logcumsumexp")(lambda x, axis: reductions.cumulative_log_sum_exp(_for_running(x), axis))
+op("logcumsumexp")(lambda x, axis: reductions.cumulative_log_sum_exp(_for_scan(x), axis))
 op("sort")(lambda x, dim, descending, stable=None: ordering.sort(with_axis(x), dim, descending))
 op("topk")(lambda x, count, axis, largest, _: ordering.top_k(with_axis(x), count, axis, largest))
 
@@ -98,7 +102,7 @@ def _kth(x: Traced, k: Size, axis: int, keep: bool) -> list[Traced]:
 
 
 def _median(x: Traced, axis: int | None = None, keep: bool = False, *, skips_nan: bool) -> Traced | list[Traced]:
-    """The lower of two in the middle. NaN sorts last."""
+    """The median and, along an axis, its position. Of two in the middle it is the lower."""
     if axis is None:
         return _middle(x.reshape([x.size]), 0, skips_nan)[0]
     return [part if keep else part.squeeze(axis) for part in _middle(with_axis(x), axis, skips_nan)]
@@ -107,7 +111,8 @@ def _median(x: Traced, axis: int | None = None, keep: bool = False, *, skips_nan
 def _middle(x: Traced, axis: int, skips_nan: bool) -> list[Traced]:
     numbers = x.equals(x).to(dtypes.s64).sum([axis], keep=True)
     place = (numbers - 1) / 2
-    place = place if skips_nan else select(numbers < x.shape[axis], numbers, place)
+    if not skips_nan:  # NaN sorts last, so the first one follows the numbers
+        place = select(numbers < x.shape[axis], numbers, place)
     return [indexing.take_along(part, place, axis) for part in ordering.sort(x, axis)]
 
 
@@ -120,7 +125,8 @@ def _unique(x: Traced, is_sorted: bool, has_places: bool, has_counts: bool) -> l
     """The values, the place of each element among them, and how often each occurs."""
     values, origins = ordering.sort(x.reshape([x.size]), 0)
     is_new = values.differs(values.pad([(1, -1)])) | x.tracer.iota([x.size]).equals(0)
-    starts, numbers = ordering.true_positions(is_new), reductions.cumulative("add", is_new.to(dtypes.s64), 0) - 1
+    starts = ordering.true_positions(is_new)
+    numbers = reductions.cumulative("add", is_new.to(dtypes.s64), 0) - 1
     counts = starts.pad([(-1, 1)], x.size) - starts
     places = indexing.scatter(numbers, [0], [origins], numbers).reshape(x.shape)
     nothing = x.tracer.vector([])
@@ -133,14 +139,18 @@ def _unique(x: Traced, is_sorted: bool, has_places: bool, has_counts: bool) -> l
 
 @op("histc")
 def _histogram(x: Traced, bins: int, *limits: Value) -> Traced:
-    """Equal limits stand for those of the data."""
+    """The counts in bins of equal width between two limits. Equal limits stand for the range of the data."""
     x = x.reshape([x.size]).widened()
     low, high = (as_tensor(x.tracer, limit, x.dtype) for limit in limits)
     low = x.tracer.require(low, low <= high, "the max of histc is less than its min")
-    low, high = select(low < high, low, x.reduce("minimum")), select(low < high, high, x.reduce("maximum"))
+    has_limits = low < high
+    low = select(has_limits, low, x.reduce("minimum"))
+    high = select(has_limits, high, x.reduce("maximum"))
     is_finite = (high - high).equals(0) & (low - low).equals(0)
     low = x.tracer.require(low, is_finite | x.tracer.number(x.size).equals(0), "the range of histc is not finite")
-    low, high = select(low < high, low, low - 1), select(low < high, high, high + 1)
+    has_width = low < high
+    low = select(has_width, low, low - 1)
+    high = select(has_width, high, high + 1)
     places = ((x - low) * bins / (high - low)).to(dtypes.s64).minimum(bins - 1)
     places = select((low <= x) & (x <= high), places, bins)
     return indexing.scatter(places.like(0).stretch([bins]), [0], [places], places.like(1), "add")

@@ -10,7 +10,8 @@ from tensorglass.tracing.tracer import Traced
 def _replication_backward(gradient: Traced, x: Traced, amounts: Shape) -> Traced:
     gradient = gradient.widened()
     for axis, before in zip(reversed(range(x.rank)), amounts[::2], strict=False):
-        sources = padding.source_indices(x.tracer.iota([gradient.shape[axis]]) - before, x.shape[axis], "edge")
+        places = x.tracer.iota([gradient.shape[axis]]) - before
+        sources = padding.source_indices(places, x.shape[axis], "edge")
         zeros = gradient.like(0).stretch([*gradient.shape[:axis], *x.shape[axis:]])
         gradient = indexing.scatter(zeros, [axis], [sources], gradient.move(axis, 0), "add")
     return gradient
@@ -18,5 +19,6 @@ def _replication_backward(gradient: Traced, x: Traced, amounts: Shape) -> Traced
 
 @op("grid_sampler_3d")
 def _grid_sample(x: Traced, grid: Traced, mode: int, outside: int, aligns_corners: bool) -> Traced:
-    ways = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[outside]
-    return sampling.grid_sample(x, grid, *ways, aligns_corners)
+    interpolation = ("linear", "nearest", "cubic")[mode]
+    padding_mode = ("zeros", "border", "reflection")[outside]
+    return sampling.grid_sample(x, grid, interpolation, padding_mode, aligns_corners)

@@ -1,4 +1,4 @@
-"""Reading and writing at indices and masks that are data."""
+"""Gathers and scatters: reading and writing at indices and masks that are data."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,18 +28,23 @@ def _is_mask(index: Traced) -> bool:
 
 
 def _resolved(x: Traced, key: Key) -> tuple[list[int], list[Traced], int]:
-    """The axes that are indexed, their indices, and where those go in the result."""
+    """An advanced index as the axes that are indexed, their indices, and the axis of the result where those go."""
     indices: list[Traced | None] = []
     for index in key:
-        if index is not None and _is_mask(index):
-            mask = need_shape(index, x.shape[len(indices) :][: index.rank], "the mask")
+        axis = len(indices)
+        if index is None:
+            indices.append(None)
+        elif _is_mask(index):
+            mask = need_shape(index, x.shape[axis : axis + index.rank], "the mask")
             flat = ordering.true_positions(converted(mask, dtypes.pred).reshape([mask.size]))
             indices += ordering.unravel(flat, mask.shape)
         else:
-            indices.append(index if index is None else indexing.checked_indices(index, x.shape[len(indices)]))
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
+            indices.append(indexing.checked_indices(index, x.shape[axis]))
+    by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
+    axes = list(by_axis)
     are_adjacent = axes[-1] - axes[0] == len(axes) - 1
-    return axes, broadcast_together(*(index for index in indices if index is not None)), axes[0] if are_adjacent else 0
+    first = axes[0] if are_adjacent else 0  # NumPy's rule
+    return axes, broadcast_together(*by_axis.values()), first
 
 
 @op("index.Tensor", "_unsafe_index.Tensor")
@@ -55,18 +60,24 @@ def _masked_select(x: Traced, mask: Traced) -> Traced:
 
 @op("index_put", "_unsafe_index_put")
 def _index_put(x: Traced, key: Key, values: Traced, accumulate: bool) -> Traced:
-    values, (*skipped, last) = converted(values, x.dtype), key
+    values = converted(values, x.dtype)
+    *skipped, last = key
     if last is not None and _is_mask(last) and values.size == 1 and all(index is None for index in skipped):
-        # Which needs no count, and so does not end the region.
-        mask = converted(last, dtypes.pred).reshape([*last.shape, *[1] * (x.rank - len(skipped) - last.rank)])
-        return select(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+        # One value under a mask is a `select`. That needs no count of the mask, and so no graph break.
+        trailing = [1] * (x.rank - len(skipped) - last.rank)
+        mask = converted(last, dtypes.pred).reshape([*last.shape, *trailing])
+        value = values.reshape(())
+        return select(mask, x + value if accumulate else value, x)
     if not x.rank:
         return _index_put(with_axis(x), key, values, accumulate)
+
+    # The values broadcast to the shape of `x[key]`, but a scatter wants the axes of the indices first.
     axes, indices, first = _resolved(x, key)
-    rest, own = pick(x.shape, other_axes(x.rank, axes)), range(first, first + indices[0].rank)
+    rest = pick(x.shape, other_axes(x.rank, axes))
     shape = *rest[:first], *indices[0].shape, *rest[first:]
     updates = values.squeeze(*range(values.rank - len(shape))).stretch(shape)
-    updates = updates.transpose([*own, *other_axes(updates.rank, own)])
+    index_axes = range(first, first + indices[0].rank)
+    updates = updates.transpose([*index_axes, *other_axes(updates.rank, index_axes)])
     return indexing.scatter(x, axes, indices, updates, "add" if accumulate else None)
 
 
@@ -81,8 +92,9 @@ def _gather(x: Traced, axis: int, indices: Traced, *, sparse_grad: bool) -> Trac
 def _scatter(x: Traced, axis: int, indices: Traced, source: Value, reduce: str | None = None) -> Traced:
     if indices.size == 0:
         return x
-    x, indices, updates = with_axis(x), with_axis(indices), as_tensor(x.tracer, source, x.dtype)
-    for other in range(updates.rank):
+    x, indices = with_axis(x), with_axis(indices)
+    updates = as_tensor(x.tracer, source, x.dtype)
+    for other in range(updates.rank):  # the source may be larger than the indices
         updates = updates.slice(other, 0, indices.shape[other])
     combiner = _COMBINERS[reduce] if reduce else None
     return indexing.put_along(x.widened(), indices, updates.widened(), axis, combiner, from_end=False)
@@ -115,7 +127,7 @@ def _index_reduce(x: Traced, axis: int, indices: Traced, source: Traced, reduce:
 
 @op("index_fill")
 def _index_fill(x: Traced, axis: int, indices: Traced, value: Value) -> Traced:
-    """Its indices may be negative, unlike those of `index_copy`, which PyTorch would decompose it to."""
+    """Fill some slices. The indices may be negative, unlike those of `index_copy`, which PyTorch decomposes this to."""
     check_fits(value, x.dtype)
     x = with_axis(x)
     axis = x.axis(axis)
@@ -134,9 +146,11 @@ def _masked_scatter(x: Traced, mask: Traced, source: Traced) -> Traced:
 
 @op("repeat_interleave.Tensor")
 def _repeat_positions(counts: Traced, *, output_size: Size | None) -> Traced:
-    tracer, counts = counts.tracer, counts.to(dtypes.s64)
+    """Each position in `counts`, as many times as its count says."""
+    tracer = counts.tracer
+    counts = counts.to(dtypes.s64)
     counts = tracer.require(counts, counts >= 0, "a number of repeats is negative")
-    (length,) = counts.sum().sizes() if output_size is None else (output_size,)
+    length = counts.sum().sizes()[0] if output_size is None else output_size
     counts = tracer.require(counts, counts.sum().equals(length), "output_size is not the sum of the repeats")
     return group_numbers(reductions.cumulative("add", counts, 0), length)
 
@@ -151,13 +165,15 @@ def group_numbers(starts: Traced, length: Size) -> Traced:
 def _search_sorted(
     ordered: Traced, values: Value, *, out_int32: bool, right: bool, side: str | None, sorter: Traced | None
 ) -> Traced:
-    """It counts the elements that come before each value, so their order does not matter."""
+    """The insertion point of each value, as a count of the elements before it. So their order does not matter."""
     dtype = common_dtype(ordered, values)
-    values, ordered = as_tensor(ordered.tracer, values, dtype).unsqueeze(-1), converted(ordered, dtype)
+    values = as_tensor(ordered.tracer, values, dtype).unsqueeze(-1)
+    ordered = converted(ordered, dtype)
     if sorter is not None:
         is_inside = (sorter >= 0) & (sorter < ordered.shape[-1])
         ordered = ordered.tracer.require(ordered, is_inside, "an index in the sorter is out of range")
-    ordered = ordered.unsqueeze(-2) if ordered.rank > 1 else ordered
+    if ordered.rank > 1:
+        ordered = ordered.unsqueeze(-2)
     is_after = ordered > values if right or side == "right" else ordered >= values
     return (~is_after).to(dtypes.s64).sum([-1])
 
@@ -177,6 +193,5 @@ def _put(x: Traced, indices: Traced, values: Traced, accumulate: bool) -> Traced
 def _masked_scatter_backward(gradient: Traced, mask: Traced, shape: Shape) -> Traced:
     gradient, mask = (x.reshape([x.size]) for x in broadcast_together(gradient, mask))
     zeros = gradient.like(0).stretch([sizes.product(shape)])
-    return indexing.scatter(zeros, [0], [select(mask, ordering.running_count(mask), zeros.size)], gradient).reshape(
-        shape
-    )
+    places = select(mask, ordering.running_count(mask), zeros.size)  # one past the end is dropped
+    return indexing.scatter(zeros, [0], [places], gradient).reshape(shape)

@@ -12,6 +12,7 @@ from torch_support import assert_exports, assert_same, compiled, exported, run, 
 
 import tensorglass as tg
 from tensorglass import torch_backend
+from tensorglass.importers.regions import Overview
 from tensorglass.runtime.dispatch import CompiledRegion
 
 
@@ -371,3 +372,22 @@ def test_cond(sign):
     x = torch.rand(4) * sign
     assert_exports(function, x)
     assert_same(compiled(function)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: torch.ops.aten.native_layer_norm(x, [8], None, None, 1e-5),
+        lambda x: torch.ops.aten.native_group_norm(x, None, None, 2, 4, 8, 2, 1e-5),
+        lambda x: torch.ops.aten.max_pool2d_with_indices(x, [2, 2]),
+    ],
+    ids=["layer_norm", "group_norm", "max_pool"],
+)
+def test_stats_counts_only_the_results_that_are_used(op):
+    def flops(function):
+        model = tg.load(exported(function, torch.zeros(2, 4, 8)))
+        primitives = Overview(model).expanded().module
+        assert tg.stats(model).flops == tg.stats(primitives).flops
+        return tg.stats(model).flops
+
+    assert 0 < flops(lambda x: op(x)[0]) < flops(op)

@@ -243,11 +243,18 @@ class Overview:
         return self.module.map_functions(with_types)
 
     def primitives(self) -> Mapping[Node, Sequence[Node]]:
-        """What each foreign node became, apart from what follows from constants and sizes alone."""
+        """The primitives that a call computes for each foreign node.
+
+        That leaves out what follows from constants and sizes alone, and what serves only results that nothing uses,
+        such as the statistics of a layer norm in inference.
+        """
+        used_results = _used_results(self.module)
         computed: dict[Node, Sequence[Node]] = {}
         for node, made in self._context.expansions.items():
             if any(map(walk.is_placeholder, made)):
                 continue
+            if node in used_results and made and made[-1].op == "tuple":
+                made = _behind_results(made, used_results[node])
             computed[node] = list(filter(self._is_computed, made))
         return computed
 
@@ -270,3 +277,25 @@ class Overview:
             raise Error(cause, first.location)
         module = _module_of(context, entry.parameters, self._values[entry.result], is_last=True)
         return Region(module, entry.parameters, context.symbols, context.assume.made, context.merges)
+
+
+def _used_results(module: Module) -> dict[Node, set[int]]:
+    """For each live node whose tuple is only ever taken apart, the indices of the elements that are taken."""
+    taken: dict[Node, set[int]] = {}
+    used_whole: set[Node] = set()
+    for function in module.functions.values():
+        used_whole.add(function.result)
+        for node in post_order([function.result]):
+            index = node.attributes.get("index")
+            if node.op == "get-tuple-element" and node.operands and isinstance(index, int):
+                taken.setdefault(node.operands[0], set()).add(index)
+            else:
+                used_whole.update(node.operands)
+    return {node: indices for node, indices in taken.items() if node not in used_whole}
+
+
+def _behind_results(expansion: Sequence[Node], indices: set[int]) -> list[Node]:
+    """An expansion that ends in a `tuple`, cut down to some of the elements of that."""
+    results = [result for index, result in enumerate(expansion[-1].operands) if index in indices]
+    inputs = set(_operands_of(expansion)).difference(expansion)
+    return list(post_order([graph.apply("tuple", *results)], inputs))

@@ -23,7 +23,8 @@ def _normalised(x: Traced, lengths: Shape, mode: int, is_inverse: bool) -> Trace
     if not exponent:
         return x
     length = x.tracer.assume.exact(sizes.product(lengths))
-    return x * length**exponent
+    factor: float = length**exponent
+    return x * factor
 
 
 @op("_fft_c2c")

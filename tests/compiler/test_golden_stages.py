@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from golden_programs import PROGRAMS
+from front_ends import PROGRAMS
 from support import Compiled
 
 from tensorglass.compiler import STAGES

@@ -120,6 +120,29 @@ def test_stages_side_by_side(report):
     expect(inspector).to_contain_text("launch(")
 
 
+def test_a_selection_comes_back_from_every_stage(report):
+    page = report(LAYER)
+    press(page, "Graph", "tab")
+    for name in "scaled", "flat", "unused", "half":  # fused, merged away, dead, and a constant
+        title = find(page, name).locator(".title")
+        for stage in "kernels", "lowered", "input":
+            press(page, stage)
+        expect(title).to_have_text(f"%{name}\N{MULTIPLICATION SIGN}")
+
+
+def test_the_counts_on_the_page_add_up(report):
+    page = report(LAYER, "--profile")
+    launches = int(re.search(r"in (\d+) launch", page.locator(".tile", has_text="Kernels").inner_text())[1])
+    press(page, "Kernels", "tab")
+    assert sum(map(int, page.locator("tbody td:nth-child(4)").all_inner_texts())) == launches
+    press(page, "Stages", "tab")
+    for stage in "checked", "inlined", "simplified", "lowered", "fused", "kernels":
+        press(page, stage)
+        before, after = map(int, re.findall(r"(\d+) node", page.locator(".heads").inner_text()))
+        added, _, removed = map(int, re.findall(r"\d+", " ".join(page.locator(".toolbar .chip").all_inner_texts())))
+        assert before + added - removed == after
+
+
 def test_rules_and_fusion(report):
     page = report(LAYER)
     press(page, "Rules", "tab")

@@ -82,7 +82,7 @@ def _missing_names(function: Function, wishes: dict[Node, str], cause: str) -> d
         if node.op == "literal" and not node.name:
             continue
         wish = node.name or wishes.get(node, "")
-        if not node.name and wish in given:
+        if wish and not node.name and wish in given:
             wish += "_1"
         if (name := fresh(wish)) != node.name:
             names[node] = name

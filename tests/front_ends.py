@@ -1,4 +1,4 @@
-"""A small program from each front end, whose text at every stage is pinned in `golden/`."""
+"""A small program from each front end. Their stages are pinned in `compiler/golden/`, and their views tested."""
 
 import numpy as np
 import onnx

@@ -73,20 +73,32 @@ def test_the_python_of_each_page(page, readers_folder):
     exec("\n".join(blocks(page, "python")), {})
 
 
-def test_an_op_a_rule_and_a_back_end_take_just_the_edits_that_are_described(tmp_path):
+def test_each_extension_takes_just_the_edits_that_are_described(tmp_path):
     def edit(file, old, new):
         text = (package / file).read_text()
         assert old in text
         (package / file).write_text(text.replace(old, new, 1))
 
-    (op, rule, backend, use), package = blocks("architecture.md", "python"), tmp_path / "tensorglass"
+    op, composite, rule, compiler_pass, backend, use = blocks("architecture.md", "python")
+    package = tmp_path / "tensorglass"
     shutil.copytree(ROOT / "src/tensorglass", package)
     edit("primitives/elementwise/arithmetic.py", '\nelementwise("floor"', f'\n{op}elementwise("floor"')
+    edit("tracing/composites/layers.py", "@composite(", f"{composite}@composite(")
     edit("passes/rules/simplify.py", "GENERAL_RULES = (", f"{rule}GENERAL_RULES = (truncate_once,")
+    (package / "passes/skip_rounding.py").write_text(compiler_pass)
     (package / "codegen/plain.py").write_text(backend)
+    imports = "from tensorglass.codegen.plain import Plain\nfrom tensorglass.passes.skip_rounding import skip_rounding"
+    edit("compiler.py", "\nNATIVE_BACKENDS", f"{imports}\nNATIVE_BACKENDS")
+    edit("compiler.py", '"simplified": [', '"simplified": [skip_rounding, ')
     edit("compiler.py", '{"cpu": Cpu,', '{"plain": Plain, "cpu": Cpu,')
-    edit("compiler.py", "\nNATIVE_BACKENDS", "from tensorglass.codegen.plain import Plain\nNATIVE_BACKENDS")
     subprocess.run([sys.executable, "-c", use], cwd=tmp_path, check=True)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"])
+    paths = [f"/{path.relative_to(ROOT).as_posix()}{'/' * path.is_dir()}" for path in ROOT.glob("[dst]*/**/*")]
+    missing = {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
+    assert missing == {"passes/skip_rounding.py", "codegen/plain.py"}  # which the reader is told to write
 
 
 @pages_with("tg")

@@ -34,7 +34,7 @@ MEMBERS = {
     "Module": "attributes entry functions hlo kernels text types",
     "Node": "attributes location name op operands type",
     "Pattern": "describe",
-    "Program": "__call__",
+    "Program": "__call__ profile",
     "Refusal": "__init__",
     "Rewritten": "counts module",
     "Rule": "label name pattern",

@@ -68,7 +68,7 @@ class ResumePoint:
         context.value_of.update({node: (node,) for node in parameters})
         return ResumePoint(context, values, walk.needed(module.entry, context), frozenset(parameters))
 
-    def usual(self) -> Region | None:
+    def speculate(self) -> Region | None:
         """The next region by speculation alone, or None if it takes the sizes of an actual call."""
         with suppress(SpeculationFailed, Undecided):
             return self.advance(None)
@@ -152,11 +152,11 @@ class Region:
     """None in the last region, as is `resume_point`."""
     resume_point: ResumePoint | None = None
 
-    def suits(self, known: Mapping[Atom, int]) -> bool:
+    def guards_hold(self, known: Mapping[Atom, int]) -> bool:
         """Whether every guard has the speculated outcome for these sizes."""
         return all(guard.holds(known) == outcome for guard, outcome in self.guards.items())
 
-    def kind_of(self, answer: Array) -> Hashable:
+    def resume_key(self, answer: Array) -> Hashable:
         """A key that is equal for answers to the graph break after which the expansion resumes in the same way."""
         assert self.graph_break
         if self.graph_break.is_of_sizes:
@@ -170,9 +170,9 @@ class Region:
 
     def symbols_after(self, answer: Array) -> Sequence[Atom]:
         """The symbols of the region that follows an answer."""
-        return self.told(answer).context.symbols
+        return self.resume_with(answer).context.symbols
 
-    def told(self, answer: Array) -> ResumePoint:
+    def resume_with(self, answer: Array) -> ResumePoint:
         """The resume point with the answer to the graph break. Of sizes, each magnitude becomes a new symbol."""
         point = self.resume_point
         assert point

@@ -7,6 +7,8 @@ from tensorglass.ir.nodes import Node
 
 
 class Merging(Enum):
+    """Why one node may stand for another."""
+
     EQUAL = auto()
     """The other node computes the same in the same way, as common subexpression elimination finds."""
     FORWARDED = auto()

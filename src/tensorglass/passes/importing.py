@@ -27,7 +27,7 @@ def import_ops(module: Module, options: Options, trace: Trace) -> Module:
     if not is_foreign(module):
         return module
     has_symbols = any(symbols_in(node.type) for node in module.entry.parameters)
-    region = None if has_symbols else ResumePoint.start(module).usual()
+    region = None if has_symbols else ResumePoint.start(module).speculate()
     if region is None or region.graph_break:
         region = Overview(module).expanded()
     return import_region(region, module, options, trace)

@@ -82,7 +82,7 @@ class CompiledRegion(Variant):
     def _sizes(self, numbers: tuple[int, ...]) -> Sizes | None:
         """The value of each symbol, or None if a guard of the region fails for them."""
         sizes = dict(zip(self.region.symbols, numbers, strict=True))
-        if not self.region.suits(sizes):
+        if not self.region.guards_hold(sizes):
             return None
         if self.code:
             verify_conditions(self.code.compilation.trace.conditions, sizes)
@@ -193,7 +193,7 @@ class Dispatcher:
 
         with compilation.blaming(IMPORT):
             start = ResumePoint.start(model)
-            first = start.usual()
+            first = start.speculate()
         if is_static and first and not first.graph_break:
             return Version(compilation, fixed, self._load(compilation.of_region(first), entry))
         version = Version(compilation, fixed, start=start)
@@ -240,12 +240,12 @@ class Dispatcher:
         """The region that follows `last`, whose graph break got this answer. `numbers` has the value of each symbol."""
 
         def compile() -> CompiledRegion:
-            point = last.region.told(answer) if last else version.start
+            point = last.region.resume_with(answer) if last else version.start
             assert point
             hints = dict(zip(point.context.symbols, numbers, strict=True))
             return self._compile_region(version, point.advance(hints))
 
-        key: Hashable = (last, last.region.kind_of(answer)) if last else version
+        key: Hashable = (last, last.region.resume_key(answer)) if last else version
         return self._table.find(key, lambda region: region.sizes(numbers) is not None, compile)
 
     def _compile_region(self, version: Version, region: Region) -> CompiledRegion:

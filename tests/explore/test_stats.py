@@ -175,7 +175,7 @@ def test_the_peak_may_be_inside_a_branch():
 
 
 def test_calls_too_many_to_follow_are_still_counted(monkeypatch):
-    monkeypatch.setattr("tensorglass.explore.stats.memory._Liveness._MOST_FOLLOWED", 1000)
+    monkeypatch.setattr("tensorglass.explore.stats.memory._LiveRangeAnalysis._MOST_FOLLOWED", 1000)
     text = "def @f0(%x: f32) { %y = negate(%x) return %y }"
     for level in range(60):
         text += f"\ndef @f{level + 1}(%x: f32) {{ %y = @f{level}(%x) %z = @f{level}(%y) return %z }}"

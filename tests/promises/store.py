@@ -16,7 +16,7 @@ from support import Compiled, integers, lower, normal
 from torch_support import exported
 
 import tensorglass as tg
-from tensorglass.explore.reduce.cases import Case
+from tensorglass.explore.reduce.cases import Reproducer
 from tensorglass.formats.tg.syntax import VERSION
 
 LANGUAGE = """
@@ -82,5 +82,5 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     for name, module, inputs, results in programs():
         if not (path := folder / f"{name}.tg").exists():
-            Case(module, inputs).write(path, None)
+            Reproducer(module, inputs).write(path, None)
             np.savez(path.with_suffix(".npz"), *map(np.asarray, results))

@@ -20,7 +20,7 @@ from tensorglass.cli.console import (
 from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
 from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import BACKENDS
-from tensorglass.explore.reduce.cases import Case
+from tensorglass.explore.reduce.cases import Reproducer
 from tensorglass.explore.reduce.failures import CommandFailure, OurFailure
 from tensorglass.explore.reduce.reduction import Failure, Reduction, with_fixed_sizes
 from tensorglass.formats.files import Choice
@@ -91,7 +91,7 @@ def reduce(
     failure: Failure = CommandFailure(command, path.name, pattern) if command else OurFailure(backend, options)
     program = typed_if_possible(read_module(file, module)).pruned()
     program_format(program, path, format)  # not every program can be written as HLO
-    start = Case(program, call_for(Signature(program), inputs, sizes).arguments)
+    start = Reproducer(program, call_for(Signature(program), inputs, sizes).arguments)
     start = (with_fixed_sizes(start) or start) if arrays else start  # HLO has no symbolic ones
     reduction = Reduction(start, failure, timeout, _show_progress)
     if not reduction.description:
@@ -110,6 +110,6 @@ def reduce(
     return click.echo(printable(f"{sizes_text}: {' and '.join(files)}"), err=True)
 
 
-def _show_progress(case: Case | None) -> None:
+def _show_progress(case: Reproducer | None) -> None:
     if sys.stderr.isatty():
         click.echo("\r\x1b[K" + (counted(case.size, "node") if case else ""), nl=False, err=True)

@@ -27,28 +27,34 @@ DEFAULT_SIZE = 16
 
 
 def random_inputs(signature: Signature, sizes: Mapping[str, int] | None = None, seed: int = 0) -> Call:
-    """A symbolic size that is not given is 16."""
-    sizes, names = sizes or {}, [str(symbol) for symbol in signature.symbols]
-    for name in (name for name in sizes if name not in names):
-        known = f"its sizes are {', '.join(names)}" if names else "it has no symbolic sizes"
-        raise Error(f"the program has no size {name}; {known}", signature.entry.location)
+    """A call with seeded random values for the inputs that have no default. A size that is not given is 16."""
+    sizes = sizes or {}
+    names = [str(symbol) for symbol in signature.symbols]
+    for name in sizes:
+        if name not in names:
+            known = f"its sizes are {', '.join(names)}" if names else "it has no symbolic sizes"
+            raise Error(f"the program has no size {name}; {known}", signature.entry.location)
     known_sizes = {symbol: sizes.get(str(symbol), DEFAULT_SIZE) for symbol in signature.symbols}
-    generator = np.random.default_rng(seed)
-    shapes = [[max(0, value_of(size, known_sizes)) for size in x.type.shape] for x in signature.inputs]
+
+    inputs = signature.inputs
+    shapes = [[max(0, value_of(size, known_sizes)) for size in input.type.shape] for input in inputs]
     if any(len(shape) > MOST_RANK for shape in shapes):
         raise Error(f"cannot run a tensor of more than {MOST_RANK} axes", signature.entry.location)
-    needed = sum(prod(shape) * x.type.dtype.bytes for x, shape in zip(signature.inputs, shapes, strict=True))
+    needed = sum(prod(shape) * input.type.dtype.bytes for input, shape in zip(inputs, shapes, strict=True))
     needed += 16 * max(map(prod, shapes), default=0)  # each is drawn in f64, and then scaled
-    check_memory(needed, [Allocation(*x) for x in signature.inputs], known_sizes)
-    arrays = [random_array(generator, x.type.dtype, shape) for x, shape in zip(signature.inputs, shapes, strict=True)]
+    check_memory(needed, [Allocation(*input) for input in inputs], known_sizes)
+
+    generator = np.random.default_rng(seed)
     defaults = _defaults(signature)
-    return _call_with(
-        [defaults.get(x.name, array) for x, array in zip(signature.inputs, arrays, strict=True)], signature
-    )
+    arrays = []
+    for input, shape in zip(inputs, shapes, strict=True):
+        drawn = random_array(generator, input.type.dtype, shape)
+        arrays.append(defaults.get(input.name, drawn))
+    return _call_with(arrays, signature)
 
 
 def _defaults(signature: Signature) -> dict[str, Array]:
-    """For each tensor, also of a tuple."""
+    """The default values by the names of the inputs. Each tensor of a tuple is an input of its own."""
     found: dict[str, Array] = {}
     for name, value in defaults_of(signature.entry).items():
         inputs = inputs_in(name, signature.parameters[name].type, None, signature.module)
@@ -65,7 +71,7 @@ def _call_with(arrays: Sequence[Array], signature: Signature) -> Call:
 
 
 def random_array(generator: np.random.Generator, dtype: DType, shape: Sequence[int]) -> Array:
-    """Values that a real model accepts."""
+    """A random array, in a range that a real model is likely to accept for its dtype and rank."""
     values: Array
     if dtype.kind is Kind.COMPLEX:
         values = random_array(generator, dtypes.f64, shape) + 1j * random_array(generator, dtypes.f64, shape)
@@ -79,7 +85,10 @@ def random_array(generator: np.random.Generator, dtype: DType, shape: Sequence[i
 
 
 def read_inputs(path: str | os.PathLike[str], signature: Signature) -> Call:
-    """The arrays are named after the inputs, or `arr_0`, `arr_1` and so on, as `numpy.savez` names them."""
+    """A call with the arrays of an `.npz` file.
+
+    They are named after the inputs, or `arr_0`, `arr_1` and so on, as `numpy.savez` names them.
+    """
     place = Location(os.fspath(path))
     with explaining("read", path), open(path, "rb") as file:
         try:
@@ -87,25 +96,30 @@ def read_inputs(path: str | os.PathLike[str], signature: Signature) -> Call:
         except (zipfile.BadZipFile, ValueError, EOFError) as error:
             raise Error(f"this is not an .npz file of plain arrays: {error}", place) from None
     names = [input.name for input in signature.inputs]
-    if stored.keys() == {f"arr_{number}" for number in range(len(stored))} != set(names):
-        if not len(names) - len(_defaults(signature)) <= len(stored) <= len(names):
+    defaults = _defaults(signature)
+    positional_names = {f"arr_{number}" for number in range(len(stored))}
+    if stored.keys() == positional_names and positional_names != set(names):
+        if not len(names) - len(defaults) <= len(stored) <= len(names):
             cause = f"{place} holds {counted(len(stored), 'array')}, for {counted(len(names), 'input')}"
             raise call_error(signature.entry, cause)
         stored = {name: stored[f"arr_{number}"] for number, name in enumerate(names[: len(stored)])}
-    stored = _defaults(signature) | stored
-    for name in (name for name in stored if name not in names):
-        raise call_error(signature.entry, f"{place} holds {name}, but there is no such input")
-    for name in (name for name in names if name not in stored):
-        raise call_error(signature.entry, f"{place} has no array for %{name}")
-    return _call_with([_with_dtype(np.asarray(stored[x.name]), x.type.dtype) for x in signature.inputs], signature)
+
+    stored = defaults | stored
+    if unknown := [name for name in stored if name not in names]:
+        raise call_error(signature.entry, f"{place} holds {unknown[0]}, but there is no such input")
+    if missing := [name for name in names if name not in stored]:
+        raise call_error(signature.entry, f"{place} has no array for %{missing[0]}")
+    arrays = [_with_dtype(np.asarray(stored[input.name]), input.type.dtype) for input in signature.inputs]
+    return _call_with(arrays, signature)
 
 
 def _with_dtype(array: Array, dtype: DType) -> Array:
-    """NumPy saves the dtypes that it does not know, such as bf16, as raw bytes."""
+    """Restore a dtype that NumPy does not know, such as bf16, and so saved as raw bytes."""
     is_raw = array.dtype == f"V{dtype.bytes}" and dtype.numpy.isbuiltin != 1
     return array.view(dtype.numpy) if is_raw else array
 
 
 def write_outputs(path: str | os.PathLike[str], outputs: Sequence[Array]) -> None:
+    """Save results as an `.npz` file, under the names `arr_0`, `arr_1` and so on."""
     with writing(path, Format.NPZ) as file:
         np.savez(file, *outputs)

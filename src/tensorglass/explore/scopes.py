@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 from tensorglass.formats.hlo.source_map import scope_of
 from tensorglass.ir.nodes import Function, Node
 
 _MOST_UNFOLDED = 60
+_USUAL_STRETCH = 40
 _MOST_STRETCHES = 12
 _DEEPEST = 64
 _SMALLEST_GROUP = 4
@@ -18,39 +20,55 @@ _HEAVY = ("dot", "convolution", "while", "custom-call")
 
 
 @dataclass(eq=False)
-class Group:
+class NodeGroup:
+    """A titled part of a function, whose members are nodes or smaller groups."""
+
     title: str
-    members: Sequence["Group | Node"]
+    members: Sequence["NodeGroup | Node"]
 
     def nodes(self) -> Iterator[Node]:
+        """All nodes in the group, at any depth."""
         for member in self.members:
-            yield from member.nodes() if isinstance(member, Group) else [member]
+            if isinstance(member, NodeGroup):
+                yield from member.nodes()
+            else:
+                yield member
+
+    @property
+    def size(self) -> int:
+        return sum(1 for _ in self.nodes())
 
     def main_ops(self) -> list[str]:
+        """The three ops that say most about the group: heavy ones first, and then the most frequent."""
         counts = Counter(node.op for node in self.nodes())
         return sorted(counts, key=lambda op: (op in _DULL, op not in _HEAVY, -counts[op]))[:3]
 
     def landmark(self) -> Node:
-        """A node to know it by: the first of its main op, with a name that is short enough to show whole."""
+        """A node to know the group by: the first of its main op, if possible with a name short enough to show whole."""
         op = self.main_ops()[0]
-        return min((node for node in self.nodes() if node.op == op), key=lambda node: len(node.name) > _LONGEST_NAME)
+        candidates = (node for node in self.nodes() if node.op == op)
+        return min(candidates, key=lambda node: len(node.name) > _LONGEST_NAME)
 
-    def path_to(self, member: "Group") -> str:
+    def path_to(self, member: "NodeGroup") -> str:
+        """A title for a member that is shown outside this group."""
         return member.title if member.title.startswith(f"{self.title}.") else f"{self.title} / {member.title}"
 
 
-def fold(function: Function, nodes: Sequence[Node] | None = None) -> Group:
-    """By the scopes that the program's metadata names and, where those do not divide it, by stretches."""
+def fold(function: Function, nodes: Sequence[Node] | None = None) -> NodeGroup:
+    """Group nodes by the scopes in their metadata and, where those do not divide them, into consecutive stretches."""
     scopes: dict[Node, tuple[str, ...]] = {}
-    for node in reversed(function.nodes):  # one without a scope goes with its first user
+    for node in reversed(function.nodes):
+        scope = scope_of(node) if node.op != "parameter" else ()
         users = function.users[node]
-        scopes[node] = scope_of(node) if node.op != "parameter" else ()
-        scopes[node] = scopes[node] or (scopes[users[0]] if users else ())
-    return Group(function.name, _members(_beside_users(function, nodes or function.nodes), scopes, 0))
+        if not scope and users:  # a node without a scope goes with its first user
+            scope = scopes[users[0]]
+        scopes[node] = scope
+    ordered = _beside_users(function, nodes or function.nodes)
+    return NodeGroup(function.name, _members(ordered, scopes, 0))
 
 
 def _beside_users(function: Function, nodes: Sequence[Node]) -> list[Node]:
-    """Parameters and constants are often all listed first, far from where they matter."""
+    """The nodes in order, but with each parameter and constant moved to just before its first user."""
     position = {node: float(number) for number, node in enumerate(function.nodes)}
     for node in reversed(function.nodes):
         is_source = not node.operands or (node.op in _PLUMBING and not node.operands[0].operands)
@@ -59,9 +77,11 @@ def _beside_users(function: Function, nodes: Sequence[Node]) -> list[Node]:
     return sorted(nodes, key=position.__getitem__)
 
 
-def _members(nodes: Sequence[Node], scopes: Mapping[Node, tuple[str, ...]], depth: int) -> Sequence[Group | Node]:
+def _members(nodes: Sequence[Node], scopes: Mapping[Node, tuple[str, ...]], depth: int) -> Sequence[NodeGroup | Node]:
+    """Divide nodes at the first level of their scopes, from `depth` on, at which they differ."""
     if len(nodes) <= _MOST_UNFOLDED:
         return nodes
+
     by_scope: defaultdict[str, list[Node]] = defaultdict(list)
     while depth < _DEEPEST:
         by_scope.clear()
@@ -70,6 +90,7 @@ def _members(nodes: Sequence[Node], scopes: Mapping[Node, tuple[str, ...]], dept
         depth += 1
         if len(by_scope) > 1 or "" in by_scope:
             break
+
     least = max(_SMALLEST_GROUP, len(nodes) / 40)
     home = {node: name for name, inside in by_scope.items() if name and len(inside) >= least for node in inside}
     if 2 * len(home) < len(nodes) or depth >= _DEEPEST:
@@ -78,15 +99,18 @@ def _members(nodes: Sequence[Node], scopes: Mapping[Node, tuple[str, ...]], dept
     groups: dict[str, list[Node]] = {}
     name = next(home[node] for node in nodes if node in home)
     for node in nodes:
-        groups.setdefault(name := home.get(node, name), []).append(node)
+        name = home.get(node, name)
+        groups.setdefault(name, []).append(node)
     if len(groups) == 1:
         return _members(nodes, scopes, depth)
-    return [Group(name, _members(inside, scopes, depth)) for name, inside in groups.items()]
+    return [NodeGroup(name, _members(inside, scopes, depth)) for name, inside in groups.items()]
 
 
-def _stretches(nodes: Sequence[Node], prefix: str = "part ") -> Sequence[Group | Node]:
+def _stretches(nodes: Sequence[Node], prefix: str = "part ") -> Sequence[NodeGroup | Node]:
+    """Divide nodes into numbered stretches of equal length, and those again until each is small."""
     if len(nodes) <= _MOST_UNFOLDED:
         return nodes
-    length = -(-len(nodes) // min(_MOST_STRETCHES, -(-len(nodes) // (_MOST_UNFOLDED * 2 // 3))))
+    count = min(_MOST_STRETCHES, ceil(len(nodes) / _USUAL_STRETCH))
+    length = ceil(len(nodes) / count)
     parts = [nodes[start : start + length] for start in range(0, len(nodes), length)]
-    return [Group(f"{prefix}{at}", _stretches(part, f"{prefix}{at}.")) for at, part in enumerate(parts, 1)]
+    return [NodeGroup(f"{prefix}{at}", _stretches(part, f"{prefix}{at}.")) for at, part in enumerate(parts, 1)]

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from tensorglass.formats.tg.spelling import attribute_texts, name_text, value_text
 from tensorglass.frontend.operands import Operand
@@ -32,35 +32,53 @@ def print_tree(item: Any, file: TextIO | None = None) -> None:
     (file or sys.stdout).write(tree_text(item))
 
 
+class _TreeLine(NamedTuple):
+    branch: str
+    item: Any
+    label: str | None
+    """None if the line only refers to the one where the item is printed."""
+
+
 def tree_text(item: Any) -> str:
-    root = item.node if isinstance(item, Operand) else item.tree if isinstance(item, ScheduledKernel) else item
-    lines: list[tuple[str, Any, str | None]] = []
-    line_of: dict[int, int] = {}
+    """The text that `print_tree` prints."""
+    if isinstance(item, Operand):
+        item = item.node
+    elif isinstance(item, ScheduledKernel):
+        item = item.tree
+    lines = _lines_of(item)
+    number_of = {id(line.item): number for number, line in enumerate(lines) if line.label is not None}
+    width = len(str(len(lines) - 1))
+    texts = (line.branch + (line.label or f"see {number_of[id(line.item)]}") for line in lines)
+    return "".join(f"{number:>{width}} {printable(text)}\n" for number, text in enumerate(texts))
+
+
+def _lines_of(root: Any) -> list[_TreeLine]:
+    """The lines of a depth-first walk, with those of each subtree that was too deep after them."""
+    lines: list[_TreeLine] = []
+    printed: set[int] = set()
     roots = deque([root])
     while roots:
         stack = [(roots.popleft(), "", "", 0)]
         while stack:
             item, branch, indent, depth = stack.pop()
-            if id(item) in line_of:
-                lines += [(branch, item, None)] * bool(depth)
+            if id(item) in printed:
+                if depth:
+                    lines.append(_TreeLine(branch, item, None))
                 continue
-            label, children = _parts(item)
+            label, children = _label_and_children(item)
             if depth == _DEEPEST and children:
                 roots.append(item)
-                lines.append((branch, item, None))
+                lines.append(_TreeLine(branch, item, None))
                 continue
-            line_of[id(item)] = len(lines)
-            lines.append((branch, item, label))
+            printed.add(id(item))
+            lines.append(_TreeLine(branch, item, label))
             for position, child in enumerate(reversed(children)):
                 fork, stem = ("├─ ", "│  ") if position else ("└─ ", "   ")
                 stack.append((child, indent + fork, indent + stem, depth + 1))
-    width = len(str(len(lines) - 1))
-    texts = (branch + (label or f"see {line_of[id(item)]}") for branch, item, label in lines)
-    return "".join(f"{number:>{width}} {printable(text)}\n" for number, text in enumerate(texts))
+    return lines
 
 
-def _parts(item: Any) -> tuple[str, Sequence[Any]]:
-    """A label, and the children."""
+def _label_and_children(item: Any) -> tuple[str, Sequence[Any]]:
     match item:
         case Module():
             items: dict[str, Any] = {**item.functions, **item.kernels}
@@ -72,13 +90,13 @@ def _parts(item: Any) -> tuple[str, Sequence[Any]]:
         case Kernel():
             return str(item).partition("\n")[0].removesuffix(" {"), _effects(item.body)
         case For(variable, extent, mode, body):
-            return f"for {variable} in {mode}({_index(extent)})", [*nodes_in(extent), *_effects(body)]
+            return f"for {variable} in {mode}({_index_text(extent)})", [*nodes_in(extent), *_effects(body)]
         case If(condition, body):
             return "if", [condition, *_effects(body)]
         case Store(buffer, index, value):
-            return f"store %{name_text(buffer.name)}[{_index(index)}]", [*nodes_in(index), value]
+            return f"store %{name_text(buffer.name)}[{_index_text(index)}]", [*nodes_in(index), value]
         case Prefetch(buffer, index):
-            return f"prefetch %{name_text(buffer.name)}[{_index(index)}]", ()
+            return f"prefetch %{name_text(buffer.name)}[{_index_text(index)}]", ()
         case Local(buffer, space):
             return f"{space} %{name_text(buffer.name)}: {buffer.type}", ()
         case Barrier():
@@ -91,7 +109,7 @@ def _parts(item: Any) -> tuple[str, Sequence[Any]]:
 
 
 def _effects(block: Block) -> list[Any]:
-    """Values appear under the statements that use them."""
+    """The statements of a block that are not values. A value appears under the statement that uses it."""
     return [statement for statement in block if not isinstance(statement, Node)]
 
 
@@ -99,7 +117,9 @@ def _node_label(node: Node) -> str:
     attributes = {name: value for name, value in node.attributes.items() if not isinstance(value, Verbatim)}
     if "index" in attributes and node.op in ("load", "index"):
         buffer = f"%{name_text(attributes['buffer'].name)}" if node.op == "load" else ""
-        details = [f"{buffer}[{_index(attributes['index'])}]" + " masked" * attributes.get("masked", False)]
+        details = [f"{buffer}[{_index_text(attributes['index'])}]"]
+        if attributes.get("masked"):
+            details.append("masked")
     elif "accesses" in attributes and node.op in ("load", "store"):
         details = [", and ".join(map(str, attributes["accesses"]))]
     elif list(attributes) in (["value"], ["number"]):
@@ -107,7 +127,8 @@ def _node_label(node: Node) -> str:
     else:
         details = attribute_texts(attributes)
     name = f"%{name_text(node.name)} = " if node.name else ""
-    return name + " ".join([node.op, *details]) + ("" if node.type is UNKNOWN else f" : {node.type}")
+    type = "" if node.type is UNKNOWN else f" : {node.type}"
+    return name + " ".join([node.op, *details]) + type
 
 
 def _short(value: Any) -> str:
@@ -117,8 +138,12 @@ def _short(value: Any) -> str:
     return " ".join(str(value).split()) if is_small else "..."
 
 
-def _index(index: Size) -> str:
-    """A value in it is written as its position among the children that follow."""
-    nodes, atoms = nodes_in(index), (atom for atom in sizes.leaves(index) if isinstance(atom, Clamped))
-    numbered = {x: Clamped(Node("", name=str(nodes.index(x.node))), x.highest).size for x in atoms}
-    return str(sizes.substitute(index, dict(numbered.items())))
+def _index_text(index: Size) -> str:
+    """An index, in which each value is written as its position among the children that follow."""
+    nodes = nodes_in(index)
+    numbered: dict[sizes.Atom, Size] = {}
+    for atom in sizes.leaves(index):
+        if isinstance(atom, Clamped):
+            placeholder = Node("", name=str(nodes.index(atom.node)))
+            numbered[atom] = Clamped(placeholder, atom.highest).size
+    return str(sizes.substitute(index, numbered))

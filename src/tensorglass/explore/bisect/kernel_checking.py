@@ -20,50 +20,61 @@ from tensorglass.runtime.devices import DEVICES
 from tensorglass.runtime.signature import Call
 
 
-class _Wrong(Exception):
+class _WrongKernel(Exception):
     pass
 
 
 class CheckedRun(Interpreter):
-    """It ends at the first kernel that is wrong, since all after that is computed from its result."""
+    """A run in which each launch is native, and is compared with the interpreter on the same operands.
+
+    The run ends at the first wrong kernel, since all that follows is computed from its result.
+    """
 
     def __init__(self, compilation: Compilation, call: Call, bound: float) -> None:
         super().__init__(compilation.stage("kernels"), call.sizes)
-        self._compilation, self._bound = compilation, bound
+        self._compilation = compilation
+        self._bound = bound
         self._fused = Interpreter(compilation.stage("fused"), call.sizes)
-        self._native = cache(self._alone)
+        self._native = cache(self._compile_alone)
         self.errors: dict[Kernel, float] = {}
-        """The largest of each."""
+        """The largest error of each kernel, over all its launches."""
         self.failure: tuple[Kernel, str] | None = None
         self.result: Any = None
-        with suppress(_Wrong):
+        with suppress(_WrongKernel):
             self.result = self.call(self.module.entry, *call.arguments)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
         if node.op != "launch":
             return super().evaluate(node, *operands)
         kernel = self._compilation.stage("kernels").kernels[node.attributes["kernel"].name]
-        function = self._fused.module.functions.get(kernel.name)
-        expected = self._fused.call(function, *operands) if function else super().evaluate(node, *operands)
-        outputs = tuple(map(np.asarray, self._native(kernel)([as_contiguous(np.asarray(x)) for x in operands])))
+        if fusion := self._fused.module.functions.get(kernel.name):
+            expected = self._fused.call(fusion, *operands)
+        else:  # a user wrote the kernel, so its loops are all that defines it
+            expected = super().evaluate(node, *operands)
+
+        arrays = [as_contiguous(np.asarray(operand)) for operand in operands]
+        outputs = tuple(map(np.asarray, self._native(kernel)(arrays)))
         actual = outputs if isinstance(expected, tuple) else outputs[0]
         if complaint := complaint_of(actual, expected, self._bound):
             self.failure = kernel, complaint
-            raise _Wrong
-        self.errors[kernel] = max(
-            [self.errors.get(kernel, 0), *(x.error for x in compare_all(actual, expected, np.inf))]
-        )
+            raise _WrongKernel
+        errors = [comparison.error for comparison in compare_all(actual, expected, np.inf)]
+        self.errors[kernel] = max([self.errors.get(kernel, 0), *errors])
         return actual
 
-    def _alone(self, kernel: Kernel) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        compilation, types = self._compilation, [buffer.type for buffer in kernel.outputs]
+    def _compile_alone(self, kernel: Kernel) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Compile a program that does nothing but launch one kernel."""
+        compilation = self._compilation
+        types = [buffer.type for buffer in kernel.outputs]
         parameters = tuple(parameter(number, buffer.type) for number, buffer in enumerate(kernel.inputs))
         type = types[0] if len(types) == 1 else TupleType(tuple(types))
         launch = Node("launch", parameters, {"kernel": Reference(kernel.name)}, type)
         function = Function("alone", parameters, (*parameters, launch), launch)
         module = Module("alone", {function.name: function}, function.name, {kernel.name: kernel})
+
         backend = backend_for(compilation.options)
         assembly = backend.assemble(module, compilation.assembly.symbols, compilation.trace.schedules)
         executable = assembly.executable(backend.target)
-        routine = DEVICES[backend.device](backend.threads).load(executable).load(executable.routines[function.name])
+        device = DEVICES[backend.device](backend.threads)
+        routine = device.load(executable).load(executable.routines[function.name])
         return lambda operands: routine.run(operands, self.sizes)

@@ -1,8 +1,8 @@
-"""Numbers that are equal for nodes and functions which differ only in names, metadata and order."""
+"""Value numbering across modules: nodes and functions that differ only in names, metadata and order get one number."""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorglass.ir.attributes import Reference, Verbatim, frozen, map_parts, references_in
 from tensorglass.ir.loops import Kernel
@@ -12,96 +12,130 @@ from tensorglass.ir.types import Type, without_default_layouts
 from tensorglass.primitives import OPS
 
 _IGNORED = {"metadata", "nests", "origin", "original_value", "statistics", "control-predecessors"}
+_WORD_OR_NAME = re.compile(r'[%@](?:[\w.-]+|"(?:[^"\\]|\\.)*")|\w+')
 
 
-def meaningful(node: Node) -> dict[str, Any]:
-    """Its attributes, without those that only describe it or that restate a default."""
+def meaningful_attributes(node: Node) -> dict[str, Any]:
+    """A node's attributes, without those that only describe it or that restate a default."""
     known = OPS[node.op].attributes if node.op in OPS else {}
     given = ((name, value) for name, value in node.attributes.items() if name not in _IGNORED)
     return {name: value for name, value in given if name not in known or frozen(value) != frozen(known[name].default)}
 
 
-def predecessors(node: Node, by_name: Mapping[str, Node]) -> list[Node]:
-    """Those that must run before it although it does not read them."""
+def without_callee_names(value: Any) -> Any:
+    """An attribute's value with one placeholder for every reference to a function or kernel."""
+    return map_parts(value, lambda part: Reference if isinstance(part, Reference) else part)
+
+
+def control_predecessors(node: Node, by_name: Mapping[str, Node]) -> list[Node]:
+    """The nodes that must run before a node although it does not read them."""
     value = node.attributes.get("control-predecessors")
-    return (
-        [by_name[x] for x in re.findall(r"[\w.-]+", value.text) if x in by_name] if isinstance(value, Verbatim) else []
-    )
+    if not isinstance(value, Verbatim):
+        return []
+    return [by_name[name] for name in re.findall(r"[\w.-]+", value.text) if name in by_name]
 
 
 class Numbering(dict[Hashable, int]):
-    """Shared by the modules that are compared. Unlike hashes, these never collide."""
+    """A table that gives each new key the next number. Unlike hashes, these numbers never collide."""
 
     def __missing__(self, key: Hashable) -> int:
         return self.setdefault(key, len(self))
 
 
+class Head(NamedTuple):
+    """What a node does, apart from its type and its operands."""
+
+    number: int
+    """Stands for the op and its attributes, in which all callees count as equal."""
+    callees: list[str]
+
+
 class Fingerprints:
+    """The value numbers of one module. Those of two modules are comparable if they share a `Numbering`."""
+
     def __init__(self, module: Module, numbering: Numbering) -> None:
-        self.module, self._number = module, numbering
-        # By identity, since a dump shares a few of these objects among very many nodes.
+        self.module = module
+        self.numbering = numbering
+        # These caches go by identity, since a dump shares a few such objects among very many nodes.
         self._types: dict[int, int] = {}
-        self._attributes: dict[tuple[str, int], tuple[int, list[str]]] = {}
-        self.functions: dict[str, int] = {name: numbering[anonymous_lines(x)] for name, x in module.kernels.items()}
+        self._heads: dict[tuple[str, int], Head] = {}
+        self.functions = {name: numbering[anonymous_lines(kernel)] for name, kernel in module.kernels.items()}
+        """The number of each kernel, and of each function that the entry reaches."""
         self.is_recursive = False
-        self._of_all()
+        self._number_functions()
 
-    def _of_all(self) -> None:
-        """Callees first. A function that is met again on the way is recursive, and counts as equal to any."""
-
-        def callees(function: Function) -> Iterator[str]:
-            return (x for node in function.nodes for x in self.attributes(node)[1] if x in self.module.functions)
-
-        stack, entered = [(self.module.entry, callees(self.module.entry))], {self.module.entry_name}
+    def _number_functions(self) -> None:
+        """Number callees before their callers. The callee of a recursive call counts as equal to any."""
+        entry = self.module.entry
+        stack = [(entry, self._callees(entry))]
+        entered = {entry.name}
         while stack:
-            function, names = stack[-1]
-            if (name := next((x for x in names if x not in self.functions), None)) is None:
-                whole = self.of_nodes(stack.pop()[0])
-                key = whole[function.result], tuple(sorted(whole.values())), frozen(dict(function.attributes))
-                self.functions[function.name] = self._number[key]
+            function, callees = stack[-1]
+            name = next((name for name in callees if name not in self.functions), None)
+            if name is None:
+                stack.pop()
+                self.functions[function.name] = self._function_number(function)
             elif name in entered:
                 self.is_recursive = True
             else:
                 entered.add(name)
-                stack.append((self.module.functions[name], callees(self.module.functions[name])))
+                callee = self.module.functions[name]
+                stack.append((callee, self._callees(callee)))
+
+    def _callees(self, function: Function) -> Iterator[str]:
+        functions = self.module.functions
+        return (name for node in function.nodes for name in self.head(node).callees if name in functions)
+
+    def _function_number(self, function: Function) -> int:
+        numbers = self.value_numbers(function)
+        body = tuple(sorted(numbers.values()))
+        return self.numbering[numbers[function.result], body, frozen(dict(function.attributes))]
 
     def type(self, type: Type) -> int:
+        """The number of a type. Writing out a default layout makes no difference."""
         if id(type) not in self._types:
-            self._types[id(type)] = self._number[without_default_layouts(type)]
+            self._types[id(type)] = self.numbering[without_default_layouts(type)]
         return self._types[id(type)]
 
-    def attributes(self, node: Node) -> tuple[int, list[str]]:
-        """A number for its op and attributes, in which all functions count as equal, and their names."""
-        is_plain = node.op == "parameter" and len(node.attributes) == 1  # these do not share their attributes
-        key = ("", node.attributes.get("number", 0)) if is_plain else (node.op, id(node.attributes))
-        if key not in self._attributes:
-            own = dict(sorted(meaningful(node).items()))
-            names = references_in(own)
-            plain = map_parts(own, lambda x: Reference if isinstance(x, Reference) else x) if names else own
-            self._attributes[key] = self._number[node.op, frozen(plain)], names
-        return self._attributes[key]
+    def head(self, node: Node) -> Head:
+        """The number of a node's op and attributes, and the names of its callees."""
+        if node.op == "parameter" and len(node.attributes) == 1:  # parameters share no attributes
+            key = "", node.attributes.get("number", 0)
+        else:
+            key = node.op, id(node.attributes)
+        if key not in self._heads:
+            attributes = dict(sorted(meaningful_attributes(node).items()))
+            callees = references_in(attributes)
+            if callees:
+                attributes = without_callee_names(attributes)
+            self._heads[key] = Head(self.numbering[node.op, frozen(attributes)], callees)
+        return self._heads[key]
 
-    def of_nodes(self, function: Function) -> dict[Node, int]:
-        """Equal for nodes that compute the same from the same parameters."""
-        whole: dict[Node, int] = {}
+    def value_numbers(self, function: Function) -> dict[Node, int]:
+        """A number for each node, which is equal for nodes that compute the same from the same parameters."""
+        numbers: dict[Node, int] = {}
         by_name: dict[str, Node] = {}
         for node in function.nodes:
-            label, names = self.attributes(node)
-            key: tuple[Hashable, ...] = label, self.type(node.type), *[whole[operand] for operand in node.operands]
-            if names or "control-predecessors" in node.attributes:
-                by_name = by_name or {x.name: x for x in function.nodes}
-                before = frozenset(whole.get(x) for x in predecessors(node, by_name))
-                key += (before, tuple(map(self.functions.get, names)))
-            whole[node] = self._number[key]
-        return whole
+            head = self.head(node)
+            operands = [numbers[operand] for operand in node.operands]
+            key: tuple[Hashable, ...] = head.number, self.type(node.type), *operands
+            if head.callees or "control-predecessors" in node.attributes:
+                by_name = by_name or {each.name: each for each in function.nodes}
+                predecessors = frozenset(map(numbers.get, control_predecessors(node, by_name)))
+                key += (predecessors, tuple(map(self.functions.get, head.callees)))
+            numbers[node] = self.numbering[key]
+        return numbers
 
 
 def anonymous_lines(kernel: Kernel) -> tuple[str, ...]:
-    """Its text, with a number for the name of each value, buffer and loop."""
-    text, numbers = str(kernel), Numbering()
+    """The lines of a kernel's text, with a number for the name of each value, buffer and loop."""
+    text = str(kernel)
     loops = set(re.findall(r"^ *for (\w+) in ", text, re.MULTILINE))
+    numbers = Numbering()
 
-    def numbered(name: re.Match[str]) -> str:
-        return f"%{numbers[name[0]]}" if name[0][0] in "%@" or name[0] in loops else name[0]
+    def numbered(match: re.Match[str]) -> str:
+        word = match[0]
+        is_name = word[0] in "%@" or word in loops
+        return f"%{numbers[word]}" if is_name else word
 
-    return tuple(re.sub(r'[%@](?:[\w.-]+|"(?:[^"\\]|\\.)*")|\w+', numbered, text).split("\n"))
+    return tuple(_WORD_OR_NAME.sub(numbered, text).split("\n"))

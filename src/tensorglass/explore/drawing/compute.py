@@ -1,4 +1,4 @@
-"""`to_dot`: the flow of data through a function, with as much of the schedule graph as is asked for."""
+"""`to_dot`: drawing the dataflow graph of a function, with as much of its schedules as is asked for."""
 
 import re
 from collections import defaultdict
@@ -27,7 +27,7 @@ from tensorglass.explore.lineage.locating import locate
 from tensorglass.explore.stats.costs import callees_of
 from tensorglass.formats.tg.spelling import attribute_texts
 from tensorglass.ir.attributes import Verbatim
-from tensorglass.ir.errors import Error
+from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.printing import prints
@@ -41,12 +41,15 @@ _MOST_DRAWN = 120
 _MOST_AROUND = 16
 _MOST_EDGES = 300
 _MOST_OPERANDS = 12
+_MOST_ATTRIBUTES = 8
 _COLOUR = re.compile(
     r"#[0-9a-fA-F]{6}|(?:light)?(?:green|blue|yellow|cyan|pink|gray|grey)|red|orange|purple|white|gold"
 )
 
 
 class Detail(IntEnum):
+    """How much a drawing shows. Each level adds to the one before it."""
+
     COMPUTE = 0
     BASIC = 1
     EXPLICIT = 2
@@ -86,7 +89,9 @@ def to_dot(
         raise Error("transforms draws a schedule, so it takes neither around nor colors")
     if isinstance(colors, Mapping):
         colors = _by_node(colors, module)
-    return transforms_of(lineage, transforms) if transforms else drawing(lineage, module, detail, around, colors)
+    if transforms:
+        return transforms_of(lineage, transforms)
+    return drawing(lineage, module, detail, around, colors)
 
 
 def _by_node(colours: Mapping[Any, Hashable], module: Module) -> dict[Node, Hashable]:
@@ -102,7 +107,9 @@ def _by_node(colours: Mapping[Any, Hashable], module: Module) -> dict[Node, Hash
                 raise Error(f"colors has {brief(key)}, which is not a node of this module", key.location)
             found[key] = value
         elif isinstance(key, str):
-            nodes = (key and (named.get(key) or named.get(key.removeprefix("%")))) or [locate(module, key)[1]]
+            nodes = named.get(key) or named.get(key.removeprefix("%"))
+            if not key or not nodes:
+                nodes = [locate(module, key)[1]]
             for node in nodes:
                 found.setdefault(node, value)
         else:
@@ -112,32 +119,44 @@ def _by_node(colours: Mapping[Any, Hashable], module: Module) -> dict[Node, Hash
 
 @prints("svg")
 def to_svg(module: Module) -> str:
+    """The entry's dataflow graph as an `<svg>` element, for a notebook to show."""
     svg = render(to_dot(module, "compute"), "svg").decode()
     return svg[svg.index("<svg") :]
 
 
 def drawing(lineage: Lineage, module: Module, detail: str, around: Node | str | None, colours: Colours | None) -> str:
-    """`module` is that of the lineage, or one of its stages."""
-    level, tint = Detail[detail.upper()], _Tints(colours)
+    """The DOT drawing of a lineage's module, or of one of its stages. A large function is drawn folded."""
+    level = Detail[detail.upper()]
+    tint = _Tints(colours)
     function, centre = _centre(module, around)
-    nodes = _neighbourhood(function, centre) if centre else _worth_showing(function, level)
-    if not centre and (len(nodes) > _MOST_DRAWN or sum(len(x.operands) for x in nodes) > _MOST_EDGES):
-        return str(folded(function, nodes, tint.of))
-    place = f", around %{centre.name or function.names[centre]}" if centre else ""
-    dot = Dot(f"@{function.name}{place}")
-    _Flow(dot, function, nodes, level, tint, lineage, centre)
+    if centre:
+        nodes = _neighbourhood(function, centre)
+        dot = Dot(f"@{function.name}, around %{centre.name or function.names[centre]}")
+    else:
+        nodes = _worth_showing(function, level)
+        edges = sum(len(node.operands) for node in nodes)
+        if len(nodes) > _MOST_DRAWN or edges > _MOST_EDGES:
+            return str(folded(function, nodes, tint.of))
+        dot = Dot(f"@{function.name}")
+
+    _DataflowDrawing(dot, function, nodes, level, tint, lineage, centre).draw()
     if level is Detail.VERBOSE and not centre:
-        _callees(dot, module, nodes, tint, lineage)
+        _draw_callees(dot, module, nodes, tint, lineage)
     if level > Detail.COMPUTE and lineage.obstacle:
-        dot.node(lines(*wrapped(f"no schedules, since it was not compiled: {lineage.obstacle}")), "note", shape="note")
+        note = wrapped(f"no schedules, since it was not compiled: {lineage.obstacle}")
+        dot.node(lines(*note), "note", shape="note")
     return str(dot)
 
 
 def _centre(module: Module, around: Node | str | None) -> tuple[Function, Node | None]:
+    """The function to draw, and the node in it to draw around."""
+    if around is None:
+        return module.entry, None
     if not isinstance(around, Node):
-        return (module.entry, None) if around is None else locate(module, around)
-    for function in (function for function in module.functions.values() if around in function.nodes):
-        return function, around
+        return locate(module, around)
+    for function in module.functions.values():
+        if around in function.nodes:
+            return function, around
     raise Error(f"{brief(around)} is not a node of this module", around.location)
 
 
@@ -147,24 +166,29 @@ def _worth_showing(function: Function, level: Detail) -> Sequence[Node]:
 
 
 def _neighbourhood(function: Function, centre: Node) -> Sequence[Node]:
-    """The nearest in either direction. It does not fan out from a node that very many share."""
+    """The nodes nearest to one, through operands and users. The search stops at a scalar or a widely shared node."""
     found = [centre]
     for node in found:
-        for others in node.operands, function.users[node]:
-            is_hub = node is not centre and (len(others) > _MOST_OPERANDS or _number(node) is not None)
-            near = [] if is_hub else [x for x in dict.fromkeys(others) if x not in found][:_MOST_OPERANDS]
-            found += near if node is centre else near[: max(0, _MOST_AROUND - len(found))]
+        for neighbours in node.operands, function.users[node]:
+            room = _MOST_OPERANDS
+            if node is not centre:
+                if len(neighbours) > _MOST_OPERANDS or _scalar_text(node) is not None:
+                    continue
+                room = max(0, _MOST_AROUND - len(found))
+            found += [neighbour for neighbour in dict.fromkeys(neighbours) if neighbour not in found][:room]
     chosen = set(found)
     return [node for node in function.nodes if node in chosen]
 
 
-def _number(node: Node) -> str | None:
-    """The one number that a constant is, or repeats."""
+def _scalar_text(node: Node) -> str | None:
+    """The one number that a constant is or repeats, or None for any other node."""
     data = constant_data(node)
     return None if data is None or data.size != 1 else str(data.reshape(())[()]).lower()
 
 
 class _Tints:
+    """The fill of each node: the colour that the user gave it, or one from the palette for any other value."""
+
     def __init__(self, colours: Colours | None) -> None:
         self._colours = colours or {}
         self._palette: dict[Hashable, str] = {}
@@ -179,8 +203,8 @@ class _Tints:
         return self._palette.setdefault(value, PALETTE[len(self._palette) % len(PALETTE)])
 
 
-class _Flow:
-    """Ops are filled boxes, and the values between them are outlines."""
+class _DataflowDrawing:
+    """The drawing of some nodes of one function. Ops are filled boxes, and the values between them are outlines."""
 
     def __init__(
         self,
@@ -192,102 +216,142 @@ class _Flow:
         lineage: Lineage,
         centre: Node | None = None,
     ) -> None:
-        self.dot, self.function, self.level, self.tint = dot, function, level, tint
-        self.lineage, self.centre, self.shown = lineage, centre, set(nodes)
+        self.dot = dot
+        self.function = function
+        self.nodes = nodes
+        self.level = level
+        self.tint = tint
+        self.lineage = lineage
+        self.centre = centre
+        self.is_explicit = level >= Detail.EXPLICIT
+        self.is_verbose = level is Detail.VERBOSE
         result = function.result
-        self.packs = result.op == "tuple" and level is not Detail.VERBOSE and not centre and bool(result.operands)
-        self.outputs = set(result.operands if self.packs else [result])
-        self.values: dict[Node, str] = {}
-        self.symbols: dict[str, str] = {}
-        for node in nodes:
-            if not (self._is_inline(node) or (self.packs and node is result)):
-                self._draw(node)
+        is_tuple = result.op == "tuple" and bool(result.operands)
+        self.hides_result = is_tuple and not self.is_verbose and not centre
+        """Whether the final tuple is left out, so that its elements are the outputs."""
+        self.outputs = set(result.operands) if self.hides_result else {result}
+        self.value_boxes: dict[Node, str] = {}
+        self.symbol_boxes: dict[str, str] = {}
+
+    def draw(self) -> None:
+        for node in self.nodes:
+            is_hidden = self.hides_result and node is self.function.result
+            if not is_hidden and not self._is_inline(node):
+                self._draw_node(node)
 
     def _name(self, node: Node) -> str:
         return "%" + (node.name or self.function.names[node])
 
     def _is_inline(self, node: Node) -> bool:
-        """Then it is written beside each op that uses it."""
-        is_plain = self.level is not Detail.VERBOSE and node is not self.centre and node not in self.outputs
-        return is_plain and _number(node) is not None
+        """Whether a node is a scalar constant that is written beside each op that uses it."""
+        if self.is_verbose or node is self.centre or node in self.outputs:
+            return False
+        return _scalar_text(node) is not None
 
-    def _draw(self, node: Node) -> None:
-        op = self._op(node) if node.op != "parameter" else None
-        value = self.values[node] = self._value(node)
+    def _draw_node(self, node: Node) -> None:
+        op = self._draw_op(node) if node.op != "parameter" else None
+        value = self.value_boxes[node] = self._draw_value(node)
         if op:
             self.dot.edge(op, value, weight=8)
-        if hidden := len(set(self.function.users[node]) - self.shown) if self.centre else 0:
-            self.dot.edge(value, self._more(f"{hidden} more user{'s' * (hidden > 1)}"), style="dotted")
-        for symbol in dict.fromkeys(map(str, symbols_in(node.type))) if self._links_sizes(node) else ():
-            if symbol not in self.symbols:
+        if self.centre and (hidden := set(self.function.users[node]).difference(self.nodes)):
+            self.dot.edge(value, self._draw_more(len(hidden), "user"), style="dotted")
+        if self.is_explicit and node.op == "parameter":
+            self._link_symbols(node, value)
+
+    def _link_symbols(self, node: Node, value: str) -> None:
+        for symbol in dict.fromkeys(map(str, symbols_in(node.type))):
+            if symbol not in self.symbol_boxes:
                 label = lines(text(f"size {symbol}", 10, FAINT))
-                self.symbols[symbol] = self.dot.node(label, "size", style="dashed,rounded")
-            self.dot.edge(self.symbols[symbol], value, style="dotted", arrowhead="none")
+                self.symbol_boxes[symbol] = self.dot.node(label, "size", style="dashed,rounded")
+            self.dot.edge(self.symbol_boxes[symbol], value, style="dotted", arrowhead="none")
 
-    def _links_sizes(self, node: Node) -> bool:
-        return self.level >= Detail.EXPLICIT and node.op == "parameter"
-
-    def _op(self, node: Node) -> str:
-        is_verbose = self.level is Detail.VERBOSE
-        attributes = {
-            k: v for k, v in node.attributes.items() if k != "value" and (is_verbose or not isinstance(v, Verbatim))
-        }
-        details = attribute_texts(attributes)[:8] if self.level >= Detail.EXPLICIT else []
-        target = node.attributes.get("custom_call_target")
-        heading = f"{node.op} {_number(node)}" if not node.operands and _number(node) else node.op
-        label = lines(
-            text(heading, bold=True),
-            *(text(x, 8, FAINT) for x in details or filter(None, [target and getattr(target, "text", target)])),
-        )
+    def _draw_op(self, node: Node) -> str:
+        heading = node.op
+        if not node.operands and (scalar := _scalar_text(node)):
+            heading += f" {scalar}"
+        label = lines(text(heading, bold=True), *(text(detail, 8, FAINT) for detail in self._details(node)))
         style = {"penwidth": 2.5, "color": "#4f46e5"} if node is self.centre else {"color": "#a5b4fc"}
         op = self.dot.node(label, "op", style="filled,rounded", fillcolor=self.tint.of(node) or OP_FILL, **style)
-        self._operands(node, op)
+        self._link_operands(node, op)
         return op
 
-    def _operands(self, node: Node, op: str) -> None:
-        drawn = [(at, x) for at, x in enumerate(node.operands) if x in self.values or self._is_inline(x)]
-        drawn = drawn[: _MOST_OPERANDS * 2] if self.centre else drawn
-        for position, operand in drawn:
-            numbered = self.level >= Detail.EXPLICIT and len(node.operands) > 1
-            label = {"label": lines(text(position, 8, FAINT))} if numbered else {}
-            self.dot.edge(self.values.get(operand) or self._scalar(operand), op, **label)
-        if hidden := len(node.operands) - len(drawn):
-            self.dot.edge(self._more(f"{hidden} more operand{'s' * (hidden > 1)}"), op, style="dotted")
-
-    def _scalar(self, node: Node) -> str:
-        source = node
-        while source.operands:
-            source = source.operands[0]
-        named = f"{self._name(source)} = " if self.level >= Detail.EXPLICIT and source in self.function.users else ""
-        return self.dot.node(lines(text(f"{named}{_number(node)}", 10, FAINT)), "scalar", shape="plain")
-
-    def _more(self, words: str) -> str:
-        return self.dot.node(lines(text(words, 8, FAINT)), "more", shape="plain")
-
-    def _value(self, node: Node) -> str:
-        type = (
-            self.lineage.type_of(node) if self.level is Detail.VERBOSE else without_layouts(self.lineage.type_of(node))
-        )
-        label = lines(text(self._name(node), 10), "" if type is UNKNOWN else text(type, 9, FAINT), self._axes(node))
-        kind = "output" if node in self.outputs else "input" if node.op == "parameter" else "value"
-        styles: dict[str, dict[str, object]] = {
-            "input": {"style": "filled", "fillcolor": self.tint.of(node) or INPUT_FILL, "color": "#16a34a"},
-            "output": {"style": "filled", "fillcolor": OUTPUT_FILL, "color": "#e11d48", "peripheries": 2},
-            "value": {"color": "#d1d5db"},
-            "dead": {"style": "dashed"},
+    def _details(self, node: Node) -> list[str]:
+        """The lines under an op's name: its attributes or, failing those, the target of a custom call."""
+        attributes = {
+            name: value
+            for name, value in node.attributes.items()
+            if name != "value" and (self.is_verbose or not isinstance(value, Verbatim))
         }
-        kind = "dead" if kind == "value" and not self.function.users[node] else kind
-        return self.dot.node(label, kind, **styles[kind] | ({"penwidth": 2.5} if node is self.centre else {}))
+        if self.is_explicit and (texts := attribute_texts(attributes)):
+            return texts[:_MOST_ATTRIBUTES]
+        target = node.attributes.get("custom_call_target")
+        name = target.text if isinstance(target, Verbatim) else target
+        return [name] if name else []
+
+    def _link_operands(self, node: Node, op: str) -> None:
+        shown = [
+            (position, operand)
+            for position, operand in enumerate(node.operands)
+            if operand in self.value_boxes or self._is_inline(operand)
+        ]
+        if self.centre:
+            shown = shown[: _MOST_OPERANDS * 2]
+        is_numbered = self.is_explicit and len(node.operands) > 1
+        for position, operand in shown:
+            source = self.value_boxes.get(operand) or self._draw_scalar(operand)
+            label = {"label": lines(text(position, 8, FAINT))} if is_numbered else {}
+            self.dot.edge(source, op, **label)
+        if hidden := len(node.operands) - len(shown):
+            self.dot.edge(self._draw_more(hidden, "operand"), op, style="dotted")
+
+    def _draw_scalar(self, node: Node) -> str:
+        constant = node
+        while constant.operands:
+            constant = constant.operands[0]
+        words = _scalar_text(node)
+        if self.is_explicit and constant in self.function.users:
+            words = f"{self._name(constant)} = {words}"
+        return self.dot.node(lines(text(words, 10, FAINT)), "scalar", shape="plain")
+
+    def _draw_more(self, count: int, noun: str) -> str:
+        return self.dot.node(lines(text(counted(count, f"more {noun}"), 8, FAINT)), "more", shape="plain")
+
+    def _draw_value(self, node: Node) -> str:
+        type = self.lineage.type_of(node)
+        if not self.is_verbose:
+            type = without_layouts(type)
+        type_text = "" if type is UNKNOWN else text(type, 9, FAINT)
+        label = lines(text(self._name(node), 10), type_text, self._axes(node))
+        kind, style = self._value_style(node)
+        if node is self.centre:
+            style["penwidth"] = 2.5
+        return self.dot.node(label, kind, **style)
+
+    def _value_style(self, node: Node) -> tuple[str, dict[str, object]]:
+        """The class of a value's box, and its attributes."""
+        input_fill = self.tint.of(node) or INPUT_FILL
+        if node in self.outputs:
+            return "output", {"style": "filled", "fillcolor": OUTPUT_FILL, "color": "#e11d48", "peripheries": 2}
+        if node.op == "parameter":
+            return "input", {"style": "filled", "fillcolor": input_fill, "color": "#16a34a"}
+        if not self.function.users[node]:
+            return "dead", {"style": "dashed"}
+        return "value", {"color": "#d1d5db"}
 
     def _axes(self, node: Node) -> str:
         if self.level is Detail.COMPUTE or self.lineage.obstacle:
             return ""
-        return axes_label(node, self.lineage.type_of(node), self.lineage, self.level >= Detail.EXPLICIT) or ""
+        return axes_label(node, self.lineage.type_of(node), self.lineage, self.is_explicit) or ""
 
 
-def _callees(dot: Dot, module: Module, nodes: Sequence[Node], tint: _Tints, lineage: Lineage) -> None:
+def _draw_callees(dot: Dot, module: Module, nodes: Sequence[Node], tint: _Tints, lineage: Lineage) -> None:
+    """Draw each function that the nodes call in a frame of its own, for as long as there is room."""
     room = _MOST_DRAWN - len(nodes)
     for callee in dict.fromkeys(callee for node in nodes for callee in callees_of(node, module)):
-        if callee is not module.entry and (room := room - len(callee.nodes)) >= 0:
-            with dot.cluster(f"@{callee.name}"):
-                _Flow(dot, callee, callee.nodes, Detail.VERBOSE, tint, lineage)
+        if callee is module.entry:
+            continue
+        room -= len(callee.nodes)
+        if room < 0:
+            return
+        with dot.cluster(f"@{callee.name}"):
+            _DataflowDrawing(dot, callee, callee.nodes, Detail.VERBOSE, tint, lineage).draw()

@@ -26,42 +26,50 @@ class Markup(str):
 
 
 def text(content: object, size: int = 11, colour: str = INK, bold: bool = False) -> str:
-    """For use inside a label. Graphviz reads backslashes even there."""
+    """One line for a label, escaped, and cut short if it is long."""
     shown = printable(str(content)) or " "
-    shown = shown if len(shown) <= _LONGEST else shown[: _LONGEST - 3] + "..."
+    if len(shown) > _LONGEST:
+        shown = shown[: _LONGEST - 3] + "..."
+    # Graphviz reads backslashes even in HTML-like labels.
     escaped = html.escape(shown).replace("\\", "\\\\").replace("]", "&#93;")
-    return f'<font point-size="{size}" color="{colour}">{f"<b>{escaped}</b>" if bold else escaped}</font>'
+    if bold:
+        escaped = f"<b>{escaped}</b>"
+    return f'<font point-size="{size}" color="{colour}">{escaped}</font>'
 
 
 def lines(*texts: str) -> Markup:
+    """A label with one row for each text that is not empty."""
     rows = "".join(f"<tr><td>{line}</td></tr>" for line in texts if line)
     return Markup(f'<table border="0" cellspacing="0" cellpadding="1">{rows}</table>')
 
 
 def wrapped(sentence: str) -> list[str]:
-    """For `lines`, where a single `text` would cut it short."""
+    """A long sentence as several texts for `lines`, since a single `text` would cut it short."""
     return [text(line, 9, FAINT) for line in textwrap.wrap(printable(sentence), _LONGEST, max_lines=6)]
 
 
 class Dot:
-    """Nodes get numbers, and a user's text appears only in labels, by way of `text`."""
+    """A DOT graph that is being written. Nodes are numbered, so a user's text appears only in escaped labels."""
 
     def __init__(self, title: str) -> None:
         self._lines: list[str] = []
-        self._count, self._indent = 0, "  "
-        self._statement(
-            "graph", label=lines(text(title, 13, bold=True)), labelloc="t", fontname="Helvetica", bgcolor="white"
-        )
+        self._count = 0
+        self._indent = "  "
+        label = lines(text(title, 13, bold=True))
+        self._statement("graph", label=label, labelloc="t", fontname="Helvetica", bgcolor="white")
         self._statement("graph", nodesep=0.3, ranksep=0.28, pad=0.2, nslimit=5, mclimit=0.5)
         self._statement("node", fontname="Helvetica", shape="box", height=0.2, width=0.2, margin="0.1,0.04", color=LINE)
         self._statement("edge", fontname="Helvetica", color=LINE, arrowsize=0.6)
 
     def _statement(self, start: str, **attributes: object) -> None:
-        settings = (f"{name}=<{x}>" if isinstance(x, Markup) else f'{name}="{x}"' for name, x in attributes.items())
-        self._lines.append(f"{self._indent}{start}" + (f" [{', '.join(settings)}]" if attributes else ""))
+        line = self._indent + start
+        if attributes:
+            settings = (f"{name}={_quoted(value)}" for name, value in attributes.items())
+            line += f" [{', '.join(settings)}]"
+        self._lines.append(line)
 
     def node(self, label: Markup, kind: str, **attributes: object) -> str:
-        """`kind` becomes its class in SVG."""
+        """Add a node, and return its identifier. `kind` becomes its class in SVG."""
         self._count += 1
         self._statement(f"n{self._count}", label=label, **{"class": kind}, **attributes)
         return f"n{self._count}"
@@ -71,6 +79,7 @@ class Dot:
 
     @contextmanager
     def cluster(self, title: str) -> Iterator[None]:
+        """Put a titled frame around the nodes that are added meanwhile."""
         self._count += 1
         self._statement(f"subgraph cluster_{self._count} {{")
         self._indent += "  "
@@ -83,8 +92,12 @@ class Dot:
         return "\n".join(["digraph {", *self._lines, "}", ""])
 
 
+def _quoted(value: object) -> str:
+    return f"<{value}>" if isinstance(value, Markup) else f'"{value}"'
+
+
 def render(dot: str, format: str) -> bytes:
-    """As "svg" or "png"."""
+    """Lay a graph out, and draw it as "svg" or "png"."""
     # Graphviz has global state, so neither another thread nor a fork may come in between.
     with explaining("write", tempfile.gettempdir()), NO_FORK, _without_font_warnings():
         graph = import_module("pygraphviz").AGraph(string=dot)
@@ -95,7 +108,10 @@ def render(dot: str, format: str) -> bytes:
 
 @contextmanager
 def _without_font_warnings() -> Iterator[None]:
-    """The wheel's Fontconfig is older than most systems' settings for it, and says so from C. All else is passed on."""
+    """Filter Fontconfig's warnings out of standard error, and pass all else on.
+
+    The wheel's Fontconfig is older than most systems' settings for it, and says so from C.
+    """
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STANDARD_ERROR), "wb") as original:
         os.dup2(held.fileno(), _STANDARD_ERROR)
         try:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from tensorglass.explore.drawing.dot import FAINT, INPUT_FILL, LINE, OP_FILL, OUTPUT_FILL, Dot, lines, text
-from tensorglass.explore.scopes import Group, fold
+from tensorglass.explore.scopes import NodeGroup, fold
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.matching.value_patterns import constant_data
 
@@ -14,57 +14,79 @@ _MOST_EDGES = 28
 
 
 def folded(function: Function, nodes: Sequence[Node], tint: Callable[[Node], str | None]) -> Dot:
+    """A drawing with a box for each group of nodes. A group takes the first tint that any of its nodes has."""
     dot = Dot(f"@{function.name}: {len(nodes):,} nodes, folded by scope")
-    home: dict[Node, str] = {}
+    box_of: dict[Node, str] = {}
     for member in _frontier(fold(function, nodes)):
-        inside = list(member.nodes()) if isinstance(member, Group) else [member]
-        colour = next(filter(None, map(tint, inside)), None)
-        drawn = (
-            _group(dot, member, function, colour) if isinstance(member, Group) else _op(dot, member, function, colour)
-        )
-        home.update(dict.fromkeys(inside, drawn))
-    left_out = _link(dot, home)
-    notes = ["--around NODE draws the nodes near one"] + [f"{left_out} thinner edges are left out"] * bool(left_out)
+        if isinstance(member, NodeGroup):
+            colour = next(filter(None, map(tint, member.nodes())), None)
+            box = _draw_group(dot, member, function, colour)
+            box_of.update(dict.fromkeys(member.nodes(), box))
+        else:
+            box_of[member] = _draw_op(dot, member, function, tint(member))
+    left_out = _draw_edges(dot, box_of)
+    notes = ["--around NODE draws the nodes near one"]
+    if left_out:
+        notes.append(f"{left_out} thinner edges are left out")
     dot.node(lines(*(text(note, 9, FAINT) for note in notes)), "note", shape="note")
     return dot
 
 
-def _group(dot: Dot, group: Group, function: Function, colour: str | None) -> str:
-    count, example = sum(1 for _ in group.nodes()), group.landmark()
-    notes = [f"{count:,} nodes: {', '.join(group.main_ops())}", f"such as %{example.name or function.names[example]}"]
+def _draw_group(dot: Dot, group: NodeGroup, function: Function, colour: str | None) -> str:
+    example = group.landmark()
+    notes = [
+        f"{group.size:,} nodes: {', '.join(group.main_ops())}",
+        f"such as %{example.name or function.names[example]}",
+    ]
     label = lines(text(group.title, bold=True), *(text(note, 9, FAINT) for note in notes))
     return dot.node(label, "group", shape="folder", style="filled", fillcolor=colour or "#f3f4f6")
 
 
-def _op(dot: Dot, node: Node, function: Function, colour: str | None) -> str:
-    fill = INPUT_FILL if node.op == "parameter" else OUTPUT_FILL if node is function.result else OP_FILL
+def _draw_op(dot: Dot, node: Node, function: Function, colour: str | None) -> str:
+    if node.op == "parameter":
+        fill = INPUT_FILL
+    elif node is function.result:
+        fill = OUTPUT_FILL
+    else:
+        fill = OP_FILL
     label = lines(text(node.op, bold=True), text(f"%{node.name or function.names[node]}", 9, FAINT))
     return dot.node(label, "op", style="filled,rounded", fillcolor=colour or fill)
 
 
-def _link(dot: Dot, home: Mapping[Node, str]) -> int:
-    """An edge is thicker the more values it stands for. Returns how many edges were left out."""
-    crossing = dict.fromkeys((x, home[node]) for node in home for x in node.operands if home[x] != home[node])
-    edges = Counter((home[operand], target) for operand, target in crossing if constant_data(operand) is None)
+def _draw_edges(dot: Dot, box_of: Mapping[Node, str]) -> int:
+    """Link the boxes, more thickly the more values flow between them, and return how many edges were left out."""
+    uses = dict.fromkeys((operand, box) for node, box in box_of.items() for operand in node.operands)
+    edges = Counter(
+        (box_of[operand], box) for operand, box in uses if box_of[operand] != box and constant_data(operand) is None
+    )
     strongest = _strongest(edges)
     shown = [edge for edge in edges if edge in strongest or len(edges) <= _MOST_EDGES]
     for edge in shown:
-        weight, colour = edges[edge].bit_length(), LINE if edge in strongest else "#dde0e5"
-        dot.edge(*edge, penwidth=round(min(4, 0.6 + weight * 0.4), 1), weight=weight, color=colour)
+        weight = edges[edge].bit_length()
+        width = round(min(4, 0.6 + weight * 0.4), 1)
+        dot.edge(*edge, penwidth=width, weight=weight, color=LINE if edge in strongest else "#dde0e5")
     return len(edges) - len(shown)
 
 
 def _strongest(edges: Counter[Edge]) -> set[Edge]:
-    """For each group, the one that brings it most and the one that takes most away."""
-    weakest_first = [edge for edge, _ in reversed(edges.most_common())]
-    return {edge for end in (0, 1) for edge in {x[end]: x for x in weakest_first}.values()}
+    """The heaviest edge out of each box, and the heaviest into it."""
+    outgoing: dict[str, Edge] = {}
+    incoming: dict[str, Edge] = {}
+    for edge, _ in edges.most_common():
+        source, target = edge
+        outgoing.setdefault(source, edge)
+        incoming.setdefault(target, edge)
+    return {*outgoing.values(), *incoming.values()}
 
 
-def _frontier(whole: Group) -> Sequence[Group | Node]:
+def _frontier(whole: NodeGroup) -> Sequence[NodeGroup | Node]:
     """Unfold the largest groups while there is room, as long as that shows groups rather than single nodes."""
     members = list(whole.members)
-    for group in sorted((x for x in members if isinstance(x, Group)), key=lambda x: -sum(1 for _ in x.nodes())):
-        inner = [Group(group.path_to(x), x.members) for x in group.members if isinstance(x, Group)]
+    groups = [member for member in members if isinstance(member, NodeGroup)]
+    for group in sorted(groups, key=lambda group: -group.size):
+        subgroups = [member for member in group.members if isinstance(member, NodeGroup)]
+        inner = [NodeGroup(group.path_to(subgroup), subgroup.members) for subgroup in subgroups]
         if inner and len(members) + len(inner) <= _MOST_GROUPS:
-            members[members.index(group) : members.index(group) + 1] = inner
+            position = members.index(group)
+            members[position : position + 1] = inner
     return members

@@ -1,4 +1,4 @@
-"""A program with its inputs, and the ways to make it smaller."""
+"""A test case for `reduce`, and the edits that make it smaller."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,29 +16,39 @@ from tensorglass.ir.types import UNKNOWN, TensorType, TupleType, Type, compatibl
 from tensorglass.ir.values import arrays_in
 from tensorglass.tracing import graph
 
-_OF_THE_WHOLE = ("entry_computation_layout", "input_output_alias", "buffer_donor", "allow_spmd", "control-predecessors")
+_STALE_AFTER_EDITS = (
+    "entry_computation_layout",
+    "input_output_alias",
+    "buffer_donor",
+    "allow_spmd",
+    "control-predecessors",
+)
 """Attributes that describe the entry's signature or name other nodes, and so go stale."""
-_SPANS = ("slice", "slice_sizes", "dynamic_slice_sizes")
+_EXTENT_ATTRIBUTES = ("slice", "slice_sizes", "dynamic_slice_sizes")
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class Reproducer:
+    """A program with the inputs to run it on. Each edit returns a candidate, which may no longer fail."""
+
     module: Module
     arguments: Sequence[Any]
 
     @property
     def size(self) -> int:
+        """The number of nodes in all functions."""
         return sum(len(function.nodes) for function in self.module.functions.values())
 
     @property
     def weight(self) -> tuple[int, int]:
-        """It cannot fall for ever."""
+        """The measure that shrinking lowers. It cannot fall for ever, so a reduction ends."""
         return self.size, sum(self.extents())
 
     def write(self, path: Path, inputs: Path | None) -> None:
-        """`.tg` text holds the inputs itself, as the defaults of its parameters."""
+        """Save the program, and its inputs if given a path for them. `.tg` text also holds them, as defaults."""
         format = program_format(self.module, path, Format.HLO)
-        text = program_text(self._with_defaults() if format is Format.TG else self.module, format)
+        module = self._with_defaults() if format is Format.TG else self.module
+        text = program_text(module, format)
         if inputs:
             with writing(inputs, Format.NPZ) as file:
                 np.savez(file, *arrays_in(tuple(self.arguments)))
@@ -47,104 +57,127 @@ class Case:
 
     def _with_defaults(self) -> Module:
         values = dict(zip(self.module.entry.parameters, self.arguments, strict=True))
-        entry = self.module.entry.mapped(
-            lambda x: replace(x, attributes={**x.attributes, "default": values[x]}) if x in values else x
-        )
-        return _with_function(self.module, entry)
 
-    def only(self, kept: Container[Node], values: Mapping[Node, Any]) -> "Case":
-        """Some nodes of the entry. What they need becomes an input, and what they make for no other a result."""
-        entry, new, inputs = self.module.entry, dict[Node, Node](), dict[Node, Any]()
+        def with_default(node: Node) -> Node:
+            if node not in values:
+                return node
+            return replace(node, attributes={**node.attributes, "default": values[node]})
+
+        return _with_function(self.module, self.module.entry.mapped(with_default))
+
+    def _with_entry(self, entry: Function, arguments: Sequence[Any]) -> "Reproducer":
+        module = replace(self.module, entry_name=entry.name, attributes=_without_stale(self.module.attributes))
+        return Reproducer(_with_function(module, entry), arguments)
+
+    def only(self, kept: Container[Node], values: Mapping[Node, Any]) -> "Reproducer":
+        """Keep only some nodes of the entry.
+
+        An operand that is not kept becomes an input with the value that it had, and a node that loses
+        all its users becomes a result.
+        """
+        entry = self.module.entry
         nodes = [node for node in entry.nodes if node in kept and node.op != "parameter"]
+        new: dict[Node, Node] = {}
+        inputs: dict[Node, Any] = {}
         for node in nodes:
-            for operand in (x for x in node.operands if x not in new):
-                type = type_of("", values[operand], None) if operand.type is UNKNOWN else operand.type
-                new[operand] = parameter(len(inputs), type, entry.names[operand], operand.location)
-                inputs[new[operand]] = values[operand]
-            new[node] = replace(node.with_operands(new[x] for x in node.operands), attributes=_lasting(node.attributes))
-        result = graph.pack([new[x] for x in nodes if not any(user in kept for user in entry.users[x])])
-        function = replace(entry.with_body(list(inputs), result, new.values()), attributes={})
-        return Case(
-            _with_function(replace(self.module, attributes=_lasting(self.module.attributes)), function),
-            list(inputs.values()),
-        )
+            for operand in node.operands:
+                if operand not in new:
+                    type = type_of("", values[operand], None) if operand.type is UNKNOWN else operand.type
+                    new[operand] = parameter(len(inputs), type, entry.names[operand], operand.location)
+                    inputs[new[operand]] = values[operand]
+            rewired = node.with_operands(new[operand] for operand in node.operands)
+            new[node] = replace(rewired, attributes=_without_stale(node.attributes))
+        results = [new[node] for node in nodes if not any(user in kept for user in entry.users[node])]
+        function = entry.with_body(list(inputs), graph.pack(results), new.values())
+        return self._with_entry(replace(function, attributes={}), list(inputs.values()))
 
-    def bypassing(self, function: Function, skipped: Container[Node]) -> "Case":
-        """Each of some nodes gives way to an operand of its type, if it has one."""
+    def bypassing(self, function: Function, skipped: Container[Node]) -> "Reproducer":
+        """Replace each skipped node by its first operand of the same type, if it has one."""
+        originals = iter(function.nodes)  # `rebuilt` visits them in this order
 
-        def instead(node: Node, original: Node) -> Node:
-            alike = (x for x in node.operands if original in skipped and compatible(x.type, node.type))
-            return next(alike, replace(node, attributes=_lasting(node.attributes)) if node.operands else node)
+        def bypass(node: Node) -> Node:
+            if next(originals) in skipped:
+                for operand in node.operands:
+                    if compatible(operand.type, node.type):
+                        return operand
+            if not node.operands:
+                return node
+            return replace(node, attributes=_without_stale(node.attributes))
 
-        originals = iter(function.nodes)
-        return Case(
-            _with_function(self.module, function.rebuilt(lambda x: instead(x, next(originals)))), self.arguments
-        )
+        return Reproducer(_with_function(self.module, function.rebuilt(bypass)), self.arguments)
 
-    def inside(self, function: Function, arguments: Sequence[Any]) -> "Case":
-        """With a function that it calls as the entry."""
-        module = replace(self.module, entry_name=function.name, attributes=_lasting(self.module.attributes))
-        return Case(_with_function(module, replace(function, is_local=False)), arguments)
+    def inside(self, callee: Function, arguments: Sequence[Any]) -> "Reproducer":
+        """Make a callee the entry, and drop all that it does not use."""
+        return self._with_entry(replace(callee, is_local=False), arguments)
 
-    def flattened(self) -> "Case":
-        """With a parameter for each element of those that are tuples."""
-        entry, inputs = self.module.entry, dict[Node, Any]()
+    def flattened(self) -> "Reproducer":
+        """Replace each tuple parameter by one parameter for each element, so that unused ones can go."""
+        entry = self.module.entry
+        inputs: dict[Node, Any] = {}
 
-        def given(node: Node, type: Type, value: Any) -> Node:
+        def flatten(node: Node, type: Type, value: Any) -> Node:
             if isinstance(type, TupleType):
-                return graph.apply("tuple", *(given(node, *pair) for pair in zip(type.elements, value, strict=True)))
-            inputs[new := parameter(len(inputs), type, node.name, node.location)] = value
-            return new
+                elements = [flatten(node, *pair) for pair in zip(type.elements, value, strict=True)]
+                return graph.apply("tuple", *elements)
+            leaf = parameter(len(inputs), type, node.name, node.location)
+            inputs[leaf] = value
+            return leaf
 
-        new = {
-            node: given(node, node.type, value) for node, value in zip(entry.parameters, self.arguments, strict=True)
-        }
-        for node in (node for node in entry.nodes if node not in new):
-            operands = [new[x] for x in node.operands]
-            is_known = node.op == "get-tuple-element" and operands[0].op == "tuple"
-            new[node] = operands[0].operands[node.attributes["index"]] if is_known else node.with_operands(operands)
+        arguments = zip(entry.parameters, self.arguments, strict=True)
+        new = {node: flatten(node, node.type, value) for node, value in arguments}
+        for node in entry.nodes:
+            if node in new:
+                continue
+            operands = [new[operand] for operand in node.operands]
+            if node.op == "get-tuple-element" and operands[0].op == "tuple":
+                new[node] = operands[0].operands[node.attributes["index"]]
+            else:
+                new[node] = node.with_operands(operands)
         function = entry.with_body(list(inputs), new[entry.result], new.values())
-        return Case(
-            _with_function(replace(self.module, attributes=_lasting(self.module.attributes)), function),
-            list(inputs.values()),
-        )
+        return self._with_entry(function, list(inputs.values()))
 
     def extents(self) -> set[int]:
-        tensors = (x for f in self.module.functions.values() for node in f.nodes for x in tensors_in(node.type))
-        shapes = [*(tensor.shape for tensor in tensors), *(x.shape for x in arrays_in(tuple(self.arguments)))]
+        """The fixed lengths of all axes, in the program and in its inputs."""
+        nodes = (node for function in self.module.functions.values() for node in function.nodes)
+        shapes = [tensor.shape for node in nodes for tensor in tensors_in(node.type)]
+        shapes += [array.shape for array in arrays_in(tuple(self.arguments))]
         return {extent for shape in shapes for extent in shape if isinstance(extent, int)}
 
-    def resized(self, old: int, new: int) -> "Case":
-        """Each axis of one length is cut to another. The result need not be well typed."""
+    def resized(self, old: int, new: int) -> "Reproducer":
+        """Cut each axis of one length to another. The result need not be well typed."""
 
-        def cut(value: Any) -> Any:
+        def resize(extent: Any) -> Any:
+            return new if extent == old else extent
+
+        def resize_array(value: Any) -> Any:
             if not isinstance(value, np.ndarray):
                 return value
-            return value[(*(slice(new if extent == old else None) for extent in value.shape), ...)].copy()
+            slices = [slice(resize(extent)) for extent in value.shape]
+            return value[(*slices, ...)].copy()
 
-        def tensor(type: TensorType) -> TensorType:
-            return replace(type, shape=tuple(new if extent == old else extent for extent in type.shape))
+        def resize_type(type: TensorType) -> TensorType:
+            return replace(type, shape=tuple(map(resize, type.shape)))
 
-        def node(each: Node) -> Node:
-            spans = {
-                name: map_parts(each.attributes[name], lambda x: new if x == old else x)
-                for name in _SPANS
-                if name in each.attributes
-            }
-            return replace(
-                each, type=map_tensors(each.type, tensor), attributes={**map_parts(dict(each.attributes), cut), **spans}
-            )
+        def resize_node(node: Node) -> Node:
+            attributes = dict(map_parts(dict(node.attributes), resize_array))
+            for name in _EXTENT_ATTRIBUTES:
+                if name in attributes:
+                    attributes[name] = map_parts(node.attributes[name], resize)
+            return replace(node, type=map_tensors(node.type, resize_type), attributes=attributes)
 
-        module = replace(self.module, attributes=_lasting(self.module.attributes))
-        module = module.map_functions(lambda function: replace(function.mapped(node), returns=UNKNOWN))
-        return Case(module, map_parts(tuple(self.arguments), cut))
+        module = replace(self.module, attributes=_without_stale(self.module.attributes))
+        module = module.map_functions(lambda function: replace(function.mapped(resize_node), returns=UNKNOWN))
+        return Reproducer(module, map_parts(tuple(self.arguments), resize_array))
 
-    def with_input(self, number: int, change: Callable[[Any], Any]) -> "Case":
-        return Case(self.module, [map_parts(x, change) if at == number else x for at, x in enumerate(self.arguments)])
+    def with_input(self, number: int, change: Callable[[Any], Any]) -> "Reproducer":
+        """Apply a change to each array of one input."""
+        arguments = list(self.arguments)
+        arguments[number] = map_parts(arguments[number], change)
+        return Reproducer(self.module, arguments)
 
 
-def _lasting(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if not name.startswith(_OF_THE_WHOLE)}
+def _without_stale(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not name.startswith(_STALE_AFTER_EDITS)}
 
 
 def _with_function(module: Module, function: Function) -> Module:

@@ -1,4 +1,7 @@
-"""The ways in which a program can fail, for `reduce`. Two fail alike if their descriptions are equal."""
+"""The interestingness tests of `reduce`.
+
+Each describes how a case fails, and two cases fail in the same way if their descriptions are equal.
+"""
 
 import os
 import re
@@ -12,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tensorglass.compiler import Compilation
-from tensorglass.explore.reduce.cases import Case
+from tensorglass.explore.reduce.cases import Reproducer
 from tensorglass.explore.verification import bound_of, complaint_of, coverage_of, interpret
 from tensorglass.ir.errors import CompilerBug, Error
 from tensorglass.ir.values import map_arrays
@@ -22,34 +25,35 @@ from tensorglass.system.processes import Death, death_by, isolated, kill_group
 _PARTICULARS = re.compile(r"\[[^\]]*\]|\{[^}]*\}|%[\w.-]+|0x\w+|\d[\d,.]*")
 
 
-def _in_general(message: str) -> str:
-    """Without the shapes, names and numbers that shrinking changes."""
+def _generalised(message: str) -> str:
+    """A message without the shapes, names and numbers that shrinking changes."""
     return _PARTICULARS.sub("…", message.strip())
 
 
 @dataclass(frozen=True)
 class OurFailure:
+    """A test that compiles and runs a case in a forked process, and compares it with the interpreter."""
+
     backend: str
     options: Mapping[str, Any]
 
-    def __call__(self, case: Case, seconds: float) -> str | None:
+    def __call__(self, case: Reproducer, seconds: float) -> str | None:
         outcome = isolated(lambda: self._try(case), seconds)
         return f"it {outcome.how}" if isinstance(outcome, Death) else outcome
 
-    def _try(self, case: Case) -> str | None:
+    def _try(self, case: Reproducer) -> str | None:
         os.environ["TENSORGLASS_CACHE_DIR"] = os.devnull  # nobody will want these again
         try:
             program = compile(case.module, self.backend, **self.options)
             actual = map_arrays(program(*case.arguments), np.asarray)
             expected = interpret(case.module, case.arguments)
         except Error as error:
-            return f"it is refused: {_in_general(error.message)}"
+            return f"it is refused: {_generalised(error.message)}"
         except CompilerBug as bug:
-            return f"the pass '{bug.stage}' fails: {_in_general(bug.detail)}"
+            return f"the pass '{bug.stage}' fails: {_generalised(bug.detail)}"
         except Exception as error:
-            return f"{type(error).__name__}: {_in_general(str(error))}"
-        is_wrong = complaint_of(actual, expected, bound_of(Compilation(case.module)))
-        if is_wrong:
+            return f"{type(error).__name__}: {_generalised(str(error))}"
+        if complaint_of(actual, expected, bound_of(Compilation(case.module))):
             return "its result differs from the interpreter's"
         coverage = coverage_of(expected)
         if not coverage.is_vacuous:
@@ -64,30 +68,45 @@ class OurFailure:
 
 @dataclass(frozen=True)
 class CommandFailure:
+    """A test that runs a user's command on a case. It fails by printing the pattern or, without one, by its status."""
+
     words: Sequence[str]
     """`{}` stands for the program and `{inputs}` for its inputs. Without a `{}`, the program comes last."""
     file_name: str
     pattern: re.Pattern[str] | None
 
-    def __call__(self, case: Case, seconds: float) -> str | None:
+    def __call__(self, case: Reproducer, seconds: float) -> str | None:
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, self.file_name)
-            case.write(path, inputs := Path(folder, "inputs.npz"))
-            words = self.words if any("{}" in word for word in self.words) else [*self.words, "{}"]
-            ended = _run([x.replace("{}", str(path)).replace("{inputs}", str(inputs)) for x in words], seconds)
+            program = Path(folder, self.file_name)
+            inputs = Path(folder, "inputs.npz")
+            case.write(program, inputs)
+            ended = _run(self._command_for(program, inputs), seconds)
         if ended is None:
             return "it does not end"
+
         status, output, errors = ended
         how = f"it {death_by(-status)}" if status < 0 else f"it exits with {status}"
         if self.pattern:
-            return f"{how}, and prints {self.pattern.pattern}" if self.pattern.search(output + errors) else None
+            is_printed = self.pattern.search(output + errors)
+            return f"{how}, and prints {self.pattern.pattern}" if is_printed else None
+        if status == 0:
+            return None
         lines = errors.replace(folder, "").strip().splitlines()
-        said = next((x for x in lines if x.startswith("error:")), lines[-1]) if lines and status > 0 else ""
-        return how + f": {_in_general(said)}" * bool(said) if status else None
+        if status < 0 or not lines:
+            return how
+        message = next((line for line in lines if line.startswith("error:")), lines[-1])
+        return f"{how}: {_generalised(message)}"
+
+    def _command_for(self, program: Path, inputs: Path) -> list[str]:
+        words = list(self.words)
+        if not any("{}" in word for word in words):
+            words.append("{}")
+        return [word.replace("{}", str(program)).replace("{inputs}", str(inputs)) for word in words]
 
 
 def _run(words: Sequence[str], seconds: float) -> tuple[int, str, str] | None:
-    """Its output goes to files, since something that it has started may keep a pipe open."""
+    """Run a command, and return its status, output and errors, or None if it takes too long."""
+    # Files stand in for pipes, which a process that the command has started might keep open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
             process = subprocess.Popen(
@@ -102,5 +121,6 @@ def _run(words: Sequence[str], seconds: float) -> tuple[int, str, str] | None:
         finally:
             kill_group(process.pid)
             process.wait()
-        output.seek(0), errors.seek(0)
+        output.seek(0)
+        errors.seek(0)
         return status, output.read().decode(errors="replace"), errors.read().decode(errors="replace")

@@ -8,7 +8,7 @@ from tensorglass.compiler import STAGES
 from tensorglass.explore.lineage.changes import StageChanges
 from tensorglass.explore.lineage.lineage import Lineage
 from tensorglass.explore.report.texts import Texts
-from tensorglass.explore.scopes import Group, fold
+from tensorglass.explore.scopes import NodeGroup, fold
 from tensorglass.explore.stats.costs import callees_of
 from tensorglass.formats.tg.spelling import attribute_texts
 from tensorglass.ir.attributes import Verbatim
@@ -123,10 +123,10 @@ class Graphs:
                 cells += [line, texts(quoted[line - 1].strip() if line <= len(quoted) else "")]
             return cells
 
-        def tree(group: Group, title: str) -> list[Any]:
+        def tree(group: NodeGroup, title: str) -> list[Any]:
             cells: list[Any] = [texts(title), texts(", ".join(group.main_ops())), positions[group.landmark()]]
             for member in group.members:
-                if isinstance(member, Group):
+                if isinstance(member, NodeGroup):
                     cells.append(tree(member, group.path_to(member) if title else member.title))
                 else:
                     cells.append(positions[member])

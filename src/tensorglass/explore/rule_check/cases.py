@@ -1,6 +1,6 @@
-"""Cutting the place where a rule fires out of a module, as the smallest program on which it still does."""
+"""Cutting the place where a rule fires out of a module, as the smallest program on which it still fires."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -22,75 +22,100 @@ _SIZE_OF_SYMBOLS = 5
 
 
 @dataclass(frozen=True)
-class Case:
+class RuleCase:
+    """A small program before and after a rule has rewritten the result of its entry."""
+
     before: Module
     after: Module
 
 
-def applied(rule: Rule, module: Module) -> Case | None:
-    """The rule on the result of the entry, if it fires there."""
-    entry = module.entry
-    outcome = rule.apply(entry.result, module, users_in(entry))
-    if not isinstance(outcome, Node) or outcome is entry.result:
+def try_rule(rule: Rule, module: Module) -> RuleCase | None:
+    """Apply a rule to the result of a program of our own making, or give None if it does not fire there.
+
+    Such a program may be ill typed, or not what the rule expects, so an `Error` also gives None.
+    """
+    try:
+        module = check(module)
+        entry = module.entry
+        outcome = rule.apply(entry.result, module, users_in(entry))
+        if not isinstance(outcome, Node) or outcome is entry.result:
+            return None
+        verify_type(rule, entry.result, outcome)
+        return RuleCase(module, adopt_enclosed(_with_result(module, outcome)))
+    except Error:
         return None
-    verify_type(rule, entry.result, outcome)
-    return Case(module, adopt_enclosed(with_entry(module, entry.with_body(entry.parameters, outcome))))
 
 
 def verify_type(rule: Rule, node: Node, outcome: Node) -> None:
+    """Raise an `Error` if a rule's replacement has another type than the node that it replaces."""
     if not compatible(outcome.type, node.type):
         raise Error(f"the rule {rule.name} turns {node.type} into {outcome.type}", node.location)
 
 
-def tried(rule: Rule, module: Module) -> Case | None:
-    """For a program of our own making, which may be ill typed, or not what the rule expects."""
-    try:
-        return applied(rule, check(module))
-    except Error:
-        return None
+def _with_result(module: Module, result: Node) -> Module:
+    return with_entry(module, module.entry.with_body(module.entry.parameters, result))
 
 
 def with_entry(module: Module, entry: Function) -> Module:
     return replace(module, functions={**module.functions, module.entry_name: entry})
 
 
-def cut_out(rule: Rule, node: Node, module: Module) -> Case | None:
-    """Whatever the rule does not depend on becomes a parameter, and so takes any value."""
-    kept, frontier = [node], [node]
-    while not (case := tried(rule, _program(node, kept, module))):
-        frontier = list(dict.fromkeys(x for y in frontier for x in y.operands if x.op != "parameter" and x not in kept))
+def cut_out(rule: Rule, node: Node, module: Module) -> RuleCase | None:
+    """The smallest program around a node on which a rule fires, or None if there is none.
+
+    Whatever the rule does not depend on becomes a parameter, and so takes any value.
+    """
+    # Take in operands, one step at a time, until the rule fires.
+    kept = [node]
+    frontier = [node]
+    while not (case := try_rule(rule, _program(node, kept, module))):
+        operands = dict.fromkeys(operand for user in frontier for operand in user.operands)
+        frontier = [operand for operand in operands if operand.op != "parameter" and operand not in kept]
         kept += frontier
         if not frontier or len(kept) > _MOST_NODES:
             return None
-    for spared in kept[1:]:
-        if smaller := tried(rule, _program(node, [x for x in kept if x is not spared], module)):
-            case, kept = smaller, [x for x in kept if x is not spared]
-    symbols = {symbol for x in case.before.entry.nodes for symbol in symbols_in(x.type, x.attributes)}
-    return tried(rule, specialise(case.before, dict.fromkeys(symbols, _SIZE_OF_SYMBOLS))) if symbols else case
+
+    # Then drop each that it can do without.
+    for dropped in kept[1:]:
+        rest = [other for other in kept if other is not dropped]
+        if smaller := try_rule(rule, _program(node, rest, module)):
+            case, kept = smaller, rest
+
+    symbols = {symbol for each in case.before.entry.nodes for symbol in symbols_in(each.type, each.attributes)}
+    if not symbols:
+        return case
+    return try_rule(rule, specialise(case.before, dict.fromkeys(symbols, _SIZE_OF_SYMBOLS)))
 
 
-def as_it_stands(node: Node, outcome: Node, module: Module) -> Case:
-    """For a rule that looks beyond its operands, at users for instance, and so fires only in its own module."""
-    around = [node]
-    for current in around:
-        around += [x for x in current.operands if x not in around] if len(around) < _MOST_NODES else []
-    built = list(post_order([outcome], set(around)))
-    used = {outcome, *(x for made in built for x in made.operands)}
-    free = {x for x in around if x.op == "parameter" or (x in used and constant_data(x) is None)}
+def cut_out_firing(node: Node, outcome: Node, module: Module) -> RuleCase:
+    """A case made of a node and its replacement, without running the rule again.
+
+    This serves a rule that looks beyond its operands, at users for instance, and so fires only in its own module.
+    """
+    ancestors = [node]
+    for current in ancestors:
+        if len(ancestors) < _MOST_NODES:
+            ancestors += [operand for operand in current.operands if operand not in ancestors]
+    built = list(post_order([outcome], set(ancestors)))
+    reused = {outcome, *(operand for new in built for operand in new.operands)}
+    inputs = {old for old in ancestors if old.op == "parameter" or (old in reused and constant_data(old) is None)}
+
+    # Both sides are cut out as one program, so that they get the same parameters.
     pair = replace(graph.apply("tuple", node, outcome), location=node.location)
-    both = _program(pair, {pair, *around, *built} - free, module)
-    before, after = (
-        with_entry(both, both.entry.with_body(both.entry.parameters, x)) for x in both.entry.result.operands
-    )
-    return Case(before, adopt_enclosed(after))
+    both = _program(pair, {pair, *ancestors, *built} - inputs, module)
+    before, after = both.entry.result.operands
+    return RuleCase(_with_result(both, before), adopt_enclosed(_with_result(both, after)))
 
 
 def _program(result: Node, kept: Collection[Node], module: Module) -> Module:
-    numbers, new = count(), dict[Node, Node]()
+    """A module that computes `result` with the kept nodes, and has a parameter for each other operand."""
+    numbers = count()
+    new: dict[Node, Node] = {}
     outside = {operand for node in kept for operand in node.operands} - set(kept)
     for node in post_order([result], outside):
-        for operand in (x for x in node.operands if x not in new):
-            new[operand] = parameter(next(numbers), operand.type, operand.name, operand.location)
+        for operand in node.operands:
+            if operand not in new:
+                new[operand] = parameter(next(numbers), operand.type, operand.name, operand.location)
         new[node] = node.with_operands(new[operand] for operand in node.operands)
     parameters = [node for node in new.values() if node.op == "parameter"]
     name = module.fresh_names().fresh("main") if len(module.functions) > 1 else "main"
@@ -99,20 +124,26 @@ def _program(result: Node, kept: Collection[Node], module: Module) -> Module:
     return Module("main", {**callees, name: entry}, name, module.kernels, types=module.types)
 
 
-def with_fewer_elements(rule: Rule, case: Case, least: int) -> Iterator[Case]:
-    """Ever smaller cases. Sizes that were equal stay so; one that an attribute depends on fails the check and stays."""
-    extents = {x for node in case.before.entry.nodes for tensor in tensors_in(node.type) for x in tensor.shape}
-    for number, extent in enumerate(sorted(map(sizes.estimate, extents))):
-        wanted = least + number * (least > 1)
-        if wanted < extent and (smaller := tried(rule, _retyped(case.before, {extent: wanted}.get))):
-            yield (case := smaller)
+def with_fewer_elements(rule: Rule, case: RuleCase, least: int) -> Iterator[RuleCase]:
+    """Ever smaller cases on which the rule still fires, with axes cut down to about `least`.
+
+    Extents that were equal stay equal, and different ones stay different unless `least` is 1. An extent
+    that an attribute depends on fails the type check, and stays as it is.
+    """
+    tensors = (tensor for node in case.before.entry.nodes for tensor in tensors_in(node.type))
+    extents = {extent for tensor in tensors for extent in tensor.shape}
+    for rank, extent in enumerate(sorted(map(sizes.estimate, extents))):
+        wanted = least + rank if least > 1 else least
+        if wanted < extent and (smaller := try_rule(rule, _resized(case.before, extent, wanted))):
+            case = smaller
+            yield case
 
 
-def _retyped(module: Module, size_for: Callable[..., sizes.Size]) -> Module:
-    def shrunk(tensor: TensorType) -> TensorType:
-        return replace(tensor, shape=tuple(size_for(extent, extent) for extent in tensor.shape))
+def _resized(module: Module, old: int, new: int) -> Module:
+    def resize_type(tensor: TensorType) -> TensorType:
+        return replace(tensor, shape=tuple(new if extent == old else extent for extent in tensor.shape))
 
-    def change(node: Node) -> Node:
-        return node if node.op == "constant" else replace(node, type=map_tensors(node.type, shrunk))
+    def resize_node(node: Node) -> Node:
+        return node if node.op == "constant" else replace(node, type=map_tensors(node.type, resize_type))
 
-    return with_entry(module, module.entry.mapped(change))
+    return with_entry(module, module.entry.mapped(resize_node))

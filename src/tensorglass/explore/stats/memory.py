@@ -60,7 +60,7 @@ class Timeline:
 
 def estimated(module: Module, ruler: Ruler) -> Timeline:
     """The timeline of a graph if its nodes run in their listed order, and each buffer is freed after its last use."""
-    liveness = _Liveness(module, ruler)
+    liveness = _LiveRangeAnalysis(module, ruler)
     inputs = [liveness.allocate(node, node.type, "input") for node in module.entry.parameters]
     result = liveness.function(module.entry, inputs)
     for buffer in _leaves(result):
@@ -121,7 +121,7 @@ def _donated(module: Module, result: Any) -> Iterator[LiveRange]:
         yield from _leaves(value)
 
 
-class _Liveness:
+class _LiveRangeAnalysis:
     """Liveness analysis by abstract interpretation, in which a node's value is a live range or a tuple of values.
 
     A function is followed into once for each call, since its buffers are live at different steps each time.

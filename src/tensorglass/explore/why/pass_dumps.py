@@ -1,4 +1,4 @@
-"""XLA's folders of dumps, with a file after each pass that changed a module."""
+"""Following nodes through a folder of XLA's dumps, which has a file after each pass that changed a module."""
 
 import re
 from collections import defaultdict
@@ -19,6 +19,8 @@ _NAME = re.compile(
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One file of a dump: a module as it was at one point in XLA's pipeline."""
+
     path: Path
     order: float
     after: str | None = None
@@ -28,12 +30,14 @@ class Snapshot:
 
 @dataclass
 class History:
+    """Where in XLA's pipeline a node first appears, and where it is last seen."""
+
     module: str
     first_file: str
     first_pass: str | None
     pipeline: str | None
     is_original: bool
-    """Whether it is there in the earliest file, so that no pass that was dumped made it."""
+    """Whether the node is in the earliest file, so that no pass that was dumped made it."""
     previous_file: str | None
     last_file: str
     removed_by: str | None
@@ -41,51 +45,65 @@ class History:
 
 
 def snapshots(folder: str, choice: int | str | None) -> dict[str, list[Snapshot]]:
-    """By module, and in order."""
-    found: defaultdict[str, list[Snapshot]] = defaultdict(list)
+    """The files of each module in a folder, in the order of the passes. `choice` is a module's position or name."""
     with explaining("read", folder):
         paths = sorted(Path(folder).iterdir())
+    by_module: defaultdict[str, list[Snapshot]] = defaultdict(list)
     for path in paths:
         if name := _NAME.fullmatch(path.name):
-            order = int(name["number"]) if name["number"] else -1 if name["first"] else float("inf")
             after = None if name["after"] == "pipeline-start" else name["after"]
-            found[name["module"]].append(Snapshot(path, order, after, name["pipeline"]))
-    chosen = {x: y for at, (x, y) in enumerate(found.items()) if choice in (None, at, x, x.partition(".")[2])}
-    if not chosen:
-        advice = (
-            f"choose among {', '.join(found)}"
-            if found
-            else "XLA writes them with --xla_dump_to and --xla_dump_hlo_pass_re=.*"
-        )
-        raise Error("there are no such dumps of XLA's here", Location(folder), [advice])
-    return {module: sorted(each, key=lambda snapshot: snapshot.order) for module, each in chosen.items()}
+            by_module[name["module"]].append(Snapshot(path, _order_of(name), after, name["pipeline"]))
+
+    chosen = {
+        module: sorted(files, key=lambda snapshot: snapshot.order)
+        for position, (module, files) in enumerate(by_module.items())
+        if choice in (None, position, module, module.partition(".")[2])
+    }
+    if chosen:
+        return chosen
+    if by_module:
+        advice = f"choose among {', '.join(by_module)}"
+    else:
+        advice = "XLA writes them with --xla_dump_to and --xla_dump_hlo_pass_re=.*"
+    raise Error("there are no such dumps of XLA's here", Location(folder), [advice])
+
+
+def _order_of(name: re.Match[str]) -> float:
+    """The numbered files lie between `before_optimizations` and `after_optimizations`."""
+    if name["number"]:
+        return int(name["number"])
+    return -1 if name["first"] else float("inf")
 
 
 @dataclass
-class Trace:
+class DumpTrace:
     """What one module's dumps say of some nodes."""
 
     histories: list[History]
     last_common_file: str | None
-    """The last that has them all."""
+    """The last file that has all of the nodes."""
 
 
-def trace(folder: str, wanted: Sequence[str], choice: int | str | None) -> Trace:
+def trace(folder: str, wanted: Sequence[str], choice: int | str | None) -> DumpTrace:
+    """Follow some nodes, by name, through the dumps of the one module that has them all."""
     modules = snapshots(folder, choice)
     present = {module: _positions(files, wanted) for module, files in modules.items()}
-    if len(found := [module for module, each in present.items() if all(each)]) > 1:
-        notes = [f"choose with --module, among {', '.join(found)}"]
-        raise Error(f"{len(found)} modules have {' and '.join(wanted)}", Location(folder), notes)
-    if not found:
+    candidates = [module for module, positions in present.items() if all(positions)]
+    if not candidates:
         raise _absence(folder, wanted, modules, present)
-    files, positions = modules[found[0]], present[found[0]]
-    common = set.intersection(*map(set, positions))
-    histories = [_history(found[0], files, each[0], each[-1]) for each in positions]
-    return Trace(histories, str(files[max(common)].path) if common else None)
+    if len(candidates) > 1:
+        notes = [f"choose with --module, among {', '.join(candidates)}"]
+        raise Error(f"{len(candidates)} modules have {' and '.join(wanted)}", Location(folder), notes)
+
+    [module] = candidates
+    files = modules[module]
+    histories = [_history(module, files, positions[0], positions[-1]) for positions in present[module]]
+    common = set.intersection(*map(set, present[module]))
+    return DumpTrace(histories, str(files[max(common)].path) if common else None)
 
 
 def _positions(files: Sequence[Snapshot], wanted: Sequence[str]) -> list[list[int]]:
-    """For each node, the files that have it. XLA keeps its name as long as it exists, so that is what is followed."""
+    """For each name, the positions of the files that define it. XLA never renames a node."""
     names = [re.escape(name.rpartition("/")[2].removeprefix("%")) for name in wanted]
     # The name comes first, since a search for a literal is many times as fast.
     definitions = [re.compile(rf"{name}(?<=[\s%]{name}) = ") for name in names]
@@ -93,7 +111,8 @@ def _positions(files: Sequence[Snapshot], wanted: Sequence[str]) -> list[list[in
     for position, file in enumerate(files):
         text = read_text(file.path)
         for definition, positions in zip(definitions, found, strict=True):
-            positions += [position] if definition.search(text) else []
+            if definition.search(text):
+                positions.append(position)
     return found
 
 
@@ -118,4 +137,6 @@ def _absence(
     missing = [name for at, name in enumerate(wanted) if not any(each[at] for each in present.values())]
     if not missing:
         return Error(f"no one module has both {' and '.join(wanted)}", Location(folder))
-    return Error(no_such_node(load(next(iter(modules.values()))[-1].path), missing[0]).message, Location(folder))
+    last_snapshot = next(iter(modules.values()))[-1]
+    error = no_such_node(load(last_snapshot.path), missing[0])
+    return Error(error.message, Location(folder))

@@ -18,7 +18,9 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.specialisation import specialise
 from tensorglass.ir.types import TensorType
+from tensorglass.passes.composites import decompose_where, is_composite
 from tensorglass.passes.rewrite import typed_if_possible
+from tensorglass.passes.trace import Trace
 from tensorglass.runtime.signature import Signature
 from tensorglass.system.processes import CAN_ISOLATE, Death, isolated
 
@@ -60,7 +62,7 @@ class Reduction:
                 continue
             for name in list(self.case.module.functions):
                 self._bypass_nodes(name)
-            if self.case.weight >= weight and not self._expand_foreign_ops():
+            if self.case.weight >= weight and not (self._expand_foreign_ops() or self._decompose_composites()):
                 break
         self._simplify_inputs()
 
@@ -132,8 +134,15 @@ class Reduction:
         return False
 
     def _expand_foreign_ops(self) -> bool:
-        """Go on with primitives. This is the last resort, since a user knows a model's own ops better."""
+        """Go on with our own ops. This is a late resort, since a user knows a model's own ops better."""
         return is_foreign(self.case.module) and self._try(lambda: self._at_stage("legal"))
+
+    def _decompose_composites(self) -> bool:
+        """Go on with the parts of each composite, such as a softmax, since the fault may lie in just one."""
+        module = self.case.module
+        if not any(is_composite(node) for function in module.functions.values() for node in function.nodes):
+            return False
+        return self._try(lambda: replace(self.case, module=decompose_where(is_composite, check(module), Trace())))
 
     def _shorten_axes(self) -> None:
         for extent in sorted(self.case.extents(), reverse=True):

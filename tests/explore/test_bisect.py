@@ -98,7 +98,7 @@ def test_one_of_our_rules_after_one_that_may_round(bisect, monkeypatch):
 def test_a_pass(bisect, monkeypatch):
     planted_faults.in_a_pass(monkeypatch, lambda node: replace(node, op="sine") if node.op == "tanh" else node)
     culprit = bisect(CHAIN.replace("%c, 3", "%c, 0.1"))
-    assert (culprit["kind"], culprit["name"]) == ("pass", "hoisting")
+    assert (culprit["kind"], culprit["name"]) == ("pass", "planted")
     assert "tanh(" in culprit["before"][0] and "sine(" in culprit["after"][0]
 
 

@@ -93,9 +93,10 @@ class Fingerprints:
 
     def type(self, type: Type) -> int:
         """The number of a type. Writing out a default layout makes no difference."""
-        if id(type) not in self._types:
-            self._types[id(type)] = self.numbering[without_default_layouts(type)]
-        return self._types[id(type)]
+        number = self._types.get(id(type))
+        if number is None:
+            number = self._types[id(type)] = self.numbering[without_default_layouts(type)]
+        return number
 
     def head(self, node: Node) -> Head:
         """The number of a node's op and attributes, and the names of its callees."""
@@ -103,13 +104,14 @@ class Fingerprints:
             key = "", node.attributes.get("number", 0)
         else:
             key = node.op, id(node.attributes)
-        if key not in self._heads:
+        head = self._heads.get(key)
+        if head is None:
             attributes = dict(sorted(meaningful_attributes(node).items()))
             callees = references_in(attributes)
             if callees:
                 attributes = without_callee_names(attributes)
-            self._heads[key] = Head(self.numbering[node.op, frozen(attributes)], callees)
-        return self._heads[key]
+            head = self._heads[key] = Head(self.numbering[node.op, frozen(attributes)], callees)
+        return head
 
     def value_numbers(self, function: Function) -> dict[Node, int]:
         """A number for each node, which is equal for nodes that compute the same from the same parameters."""

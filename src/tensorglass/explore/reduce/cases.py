@@ -152,7 +152,7 @@ class Reproducer:
         def resize_array(value: Any) -> Any:
             if not isinstance(value, np.ndarray):
                 return value
-            slices = [slice(resize(extent)) for extent in value.shape]
+            slices: list[Any] = [slice(resize(extent)) for extent in value.shape]
             return value[(*slices, ...)].copy()
 
         def resize_type(type: TensorType) -> TensorType:

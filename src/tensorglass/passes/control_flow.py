@@ -1,4 +1,4 @@
-"""Telling the functions that run as programs from those that combine or compare single elements."""
+"""Telling control functions, which run as programs and are fused, from combiners, which work on single elements."""
 
 from dataclasses import replace
 
@@ -15,28 +15,34 @@ def _transfers_control(node: Node) -> bool:
 
 def control_functions(module: Module) -> list[Function]:
     """The entry and the functions that its calls, loops, branches and closures reach, callees first."""
-    found, frontier = set[str](), [module.entry_name]
-    while frontier:
-        if (name := frontier.pop()) not in found:
-            found.add(name)
-            nodes = filter(_transfers_control, module.functions[name].nodes)
-            frontier += [callee for node in nodes for callee in references_in(node.attributes)]
+    found: set[str] = set()
+    worklist = [module.entry_name]
+    while worklist:
+        name = worklist.pop()
+        if name in found:
+            continue
+        found.add(name)
+        for node in filter(_transfers_control, module.functions[name].nodes):
+            worklist += references_in(node.attributes)
     return [function for function in module.callees_first([module.entry_name]) if function.name in found]
 
 
 def separate_roles(module: Module) -> Module:
-    """A function that is used in both ways gets a copy, since only one of the two is to be fused."""
-    control, fresh = control_functions(module), module.fresh_names().fresh
+    """Clone each function that is both a control function and a combiner, since only the first is to be fused."""
+    control = control_functions(module)
     nodes = (node for function in control for node in function.nodes if not _transfers_control(node))
     combiners = {name for node in nodes for name in references_in(node.attributes)}
-    copies = {x.name: replace(x, name=fresh(x.name)) for x in control if x.name in combiners}
+    shared = [function for function in control if function.name in combiners]
+    if not shared:
+        return module
+    fresh = module.fresh_names().fresh
+    copies = {function.name: replace(function, name=fresh(function.name)) for function in shared}
 
     def redirect(node: Node) -> Node:
         if _transfers_control(node):
             return node
-        return replace(node, attributes=renaming(node.attributes, lambda x: copies.get(x.name, x).name))
+        attributes = renaming(node.attributes, lambda callee: copies.get(callee.name, callee).name)
+        return replace(node, attributes=attributes)
 
-    if not copies:
-        return module
     module = module.map_functions(lambda function: function.mapped(redirect))
     return replace(module, functions={**module.functions, **{copy.name: copy for copy in copies.values()}})

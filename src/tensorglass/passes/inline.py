@@ -1,4 +1,4 @@
-"""Flattening calls, and shedding what only XLA needs: layouts, copies and its own attributes."""
+"""Inlining: flattening calls, and dropping what only XLA needs, which is layouts, copies and its own attributes."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ _Copying = Generator[tuple[Function, Sequence[Node]], Node, Node]
 
 
 def inline(module: Module, options: Options, trace: Trace) -> Module:
-    """Inline every call that is not recursive.
+    """`call(x, to_apply=@f) -> f's body on x`, for every call that is not recursive.
 
     A node's location becomes the line of the user's program, if the dump names it.
     """
@@ -38,8 +38,11 @@ def inline(module: Module, options: Options, trace: Trace) -> Module:
 
 
 class _Inliner:
+    """A copier of functions, which replaces each call by a copy of its callee."""
+
     def __init__(self, module: Module, trace: Trace) -> None:
-        self.module, self.trace = module, trace
+        self.module = module
+        self.trace = trace
         self.source_map = SourceMap(module)
         self.recursive = module.recursive_names()
         self.fresh = module.fresh_names().fresh
@@ -47,19 +50,21 @@ class _Inliner:
         self._branch_names: dict[str, str] = {}
 
     def function(self, function: Function) -> Function:
+        """A function with all its calls inlined."""
         self.order: list[Node] = []
-        parameters = [self._plain(parameter, ()) for parameter in function.parameters]
+        parameters = [self._stripped(parameter, ()) for parameter in function.parameters]
         result = self._copy(function, parameters)
         bare = Function(function.name, (), (), result, location=function.location, is_local=function.is_local)
         return bare.with_body(parameters, result, self.order)
 
     def _copy(self, function: Function, arguments: Sequence[Node]) -> Node:
-        """Calls may be nested to any depth, so they are followed on a stack of our own."""
+        """Copy a function and return its result. Calls may nest to any depth, so the stack is explicit."""
         stack: list[_Copying] = [self._copying(function, arguments, is_callee=False)]
         result: Any = None
         while stack:
             try:
-                stack.append(self._copying(*stack[-1].send(result), is_callee=True))
+                callee, operands = stack[-1].send(result)
+                stack.append(self._copying(callee, operands, is_callee=True))
                 result = None
             except StopIteration as end:
                 stack.pop()
@@ -77,34 +82,35 @@ class _Inliner:
                 self.trace.merge(node, new[node], Merging.FORWARDED, "its function was inlined")
             elif node.op == "parameter":
                 self.trace.merge(node, new[node], Merging.FORWARDED, "its function was inlined")
-            elif passed_on := _passed_on(node, operands):
-                new[node] = passed_on
-                self.trace.merge(node, passed_on, Merging.FORWARDED, "it only passes that on")
+            elif forwarded := _forwarded(node, operands):
+                new[node] = forwarded
+                self.trace.merge(node, forwarded, Merging.FORWARDED, "it only passes that on")
             else:
                 # A function may be inlined many times, and each copy of a node needs an origin of its own.
                 own = replace(node, origin=as_value(node.origin, _PASS)) if is_callee else node
-                new[node] = self._node(own, operands)
+                new[node] = self._emit(own, operands)
         return new[function.result]
 
-    def _node(self, node: Node, operands: Sequence[Node]) -> Node:
+    def _emit(self, node: Node, operands: Sequence[Node]) -> Node:
+        """Append a copy of a node to the function that is being built, and return what stands for its value."""
         if node.op in CALLEE:
             node = replace(node, op="call", attributes={"to_apply": node.attributes[CALLEE[node.op]]})
         if node.op == "if":
             node, operands = self._as_conditional(node, operands)
-        plain = self._plain(node, operands)
-        self.order.append(plain)
+        stripped = self._stripped(node, operands)
+        self.order.append(stripped)
         if not isinstance(node.type, TupleType) or OPS[node.op].category is Category.STRUCTURE:
-            return plain
+            return stripped
         # Each result gets a node of its own, so that later passes can treat it like any tensor.
         parts = [
-            replace(part, name=f"{node.name}.{number}", location=plain.location, origin=as_part(node.origin, _PASS))
-            for number, part in enumerate(graph.unpack(plain))
+            replace(part, name=f"{node.name}.{number}", location=stripped.location, origin=as_part(node.origin, _PASS))
+            for number, part in enumerate(graph.unpack(stripped))
         ]
         self.order += parts
         return replace(graph.apply("tuple", *parts), origin=as_part(node.origin, _PASS))
 
     def _as_conditional(self, node: Node, operands: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
-        """HLO's branches take one operand, so the captured values go into a tuple."""
+        """`if(c, x, y) -> conditional(c, (x, y), (x, y))`, since HLO's branches take one operand each."""
         attributes = {}
         for ours, theirs in ("then", "true_computation"), ("else", "false_computation"):
             name = node.attributes[ours].name
@@ -115,6 +121,7 @@ class _Inliner:
         return replace(node, op="conditional", attributes=attributes), [operands[0], captured, captured]
 
     def branches(self) -> dict[str, Function]:
+        """The functions that the new conditionals refer to, each of which takes its captures as one tuple."""
         return {new: self._on_tuple(new, self.flattened[old]) for old, new in self._branch_names.items()}
 
     def _on_tuple(self, name: str, function: Function) -> Function:
@@ -125,14 +132,15 @@ class _Inliner:
             new.setdefault(node, node.with_operands(new[operand] for operand in node.operands))
         return replace(function, name=name, is_local=False).with_body([captured], new[function.result], new.values())
 
-    def _plain(self, node: Node, operands: Sequence[Node]) -> Node:
+    def _stripped(self, node: Node, operands: Sequence[Node]) -> Node:
+        """A copy of a node without layouts, and without the attributes that its op does not define."""
         known = OPS[node.op].attributes
         attributes = {name: value for name, value in node.attributes.items() if name in known}
         location = self.source_map.of(node) or node.location
         return Node(node.op, tuple(operands), attributes, without_layouts(node.type), node.name, location, node.origin)
 
 
-def _passed_on(node: Node, operands: Sequence[Node]) -> Node | None:
+def _forwarded(node: Node, operands: Sequence[Node]) -> Node | None:
     """The value that a node merely passes on, if that is all that it does."""
     if node.op in ("copy", "opt-barrier"):
         return operands[0]

@@ -1,4 +1,4 @@
-"""`rewrite`, for users: their rules or ours, on a module as it was read."""
+"""The public `rewrite`, which applies a user's rules or the simplifier's to a module as it was read."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ from tensorglass.tracing.surface import PREFIX
 
 @dataclass(frozen=True)
 class Rewritten:
+    """The result of `rewrite`: the new module, and a count of what the rules did."""
+
     module: Module
     counts: Mapping[str, int]
     """How often each rule fired, by name. A rule that was not allowed to run is left out."""
@@ -41,7 +43,7 @@ def rewrite(
 
 
 def typed(module: Module) -> Module:
-    """A module that has all its types is taken at its word, so that nothing in it changes."""
+    """A module with its types inferred. If it has them all already, it is returned as it is, unchecked."""
     if not isinstance(module, Module):
         raise Error(f"expected a module, not {type(module).__name__}; load and parse make one")
     nodes = (node for function in module.functions.values() for node in function.nodes)
@@ -50,7 +52,7 @@ def typed(module: Module) -> Module:
 
 
 def typed_if_possible(module: Module) -> Module:
-    """For views, which should show even a program that is wrong."""
+    """A module with its types inferred, or as it is if that fails, since even a wrong program can be shown."""
     try:
         return typed(module)
     except Error:
@@ -60,5 +62,5 @@ def typed_if_possible(module: Module) -> Module:
 
 
 def with_foreign_types(module: Module) -> Module:
-    """A model seldom writes its types down, and finding them changes nothing else in it."""
+    """An imported model with its types inferred, since it seldom writes them down. Any other module is unchanged."""
     return typed_if_possible(module) if is_foreign(module) else module

@@ -1,4 +1,4 @@
-"""Refusing, by name, whatever can be read and checked but not yet run."""
+"""The check that a module can be compiled: it refuses, by name, what can be read and typed but not run."""
 
 from collections.abc import Iterator
 from math import prod
@@ -23,6 +23,7 @@ RUNNABLE_DTYPES = tuple(dtype for dtype in dtypes.DTYPES.values() if dtype.kind 
 
 
 def refuse_unsupported(module: Module, options: Options, trace: Trace) -> Module:
+    """The pass that returns its module unchanged, or raises an error if it cannot be run."""
     if not trace.is_own_output(module):
         refuse_unrunnable(module)
     return module
@@ -36,35 +37,48 @@ def refuse_unrunnable(module: Module) -> None:
     nodes = [node for function in reached.functions.values() for node in function.nodes]
     for kernel in reached.kernels.values():
         statements = list(statements_in(kernel.body))
-        buffers = [*kernel.buffers, *(x.buffer for x in statements if isinstance(x, Local))]
+        local_buffers = [statement.buffer for statement in statements if isinstance(statement, Local)]
+        buffers = [*kernel.buffers, *local_buffers]
+        # A stand-in for each buffer has its type checked like that of any node.
         nodes += [parameter(0, buffer.type, location=kernel.location) for buffer in buffers]
-        nodes += [x for x in statements if isinstance(x, Node) and x.op in OPS]
+        nodes += [statement for statement in statements if isinstance(statement, Node) and statement.op in OPS]
     for node in nodes:
         for obstacle in _obstacles(node):
             first_use.setdefault(obstacle, node)
-    refuse_all(dict(sorted(first_use.items(), key=lambda item: item[1].op in OPS)))
+    unknown_ops_first = sorted(first_use.items(), key=lambda item: item[1].op in OPS)
+    refuse_all(dict(unknown_ops_first))
 
 
 def _refuse_excess(module: Module) -> None:
-    """A few functions that each use the next twice can stand for more nodes than could ever be compiled."""
-    counts, depths = dict[str, int](), dict[str, int]()
+    """Refuse a module that would be too large or too deeply nested once it is inlined.
+
+    A few functions that each call the next twice can stand for more nodes than could ever be compiled.
+    """
+    counts: dict[str, int] = {}
+    depths: dict[str, int] = {}
     for group in module.cycles([module.entry_name]):
         for function in group:
-            count, depth = len(function.nodes), 0
+            count = len(function.nodes)
+            depth = 0
             for node in function.nodes:
-                for name in filter(counts.__contains__, references_in(node.attributes)):
-                    count, depth = count + counts[name], max(depth, depths[name] + (node.op not in CALLEE))
+                for name in references_in(node.attributes):
+                    if name in counts:
+                        count += counts[name]
+                        nesting = 0 if node.op in CALLEE else 1  # a call is inlined, so it adds no level
+                        depth = max(depth, depths[name] + nesting)
             if count > MOST_NODES:
-                raise Error(
-                    f"@{function.name} has over {MOST_NODES:,} nodes, with all that it calls", function.location
-                )
+                cause = f"@{function.name} has over {MOST_NODES:,} nodes, with all that it calls"
+                raise Error(cause, function.location)
             if depth > MOST_NESTING:
                 raise Error(f"loops and branches can be nested only {MOST_NESTING} deep", function.location)
-            is_recursive = len(group) > 1 or function.name in function.references
-            counts[function.name], depths[function.name] = (0, 0) if is_recursive else (count, depth)
+            if len(group) > 1 or function.name in function.references:
+                count = depth = 0  # a recursive function is never inlined
+            counts[function.name] = count
+            depths[function.name] = depth
 
 
 def _obstacles(node: Node) -> Iterator[str]:
+    """Each thing about a node that cannot be compiled, as a phrase for the error message."""
     if node.op not in OPS:
         yield f"the custom call {target_of(node)}" if node.op == "custom-call" else f"the op {node.op}"
     elif node.op == "constant" and is_elided(node.attributes["value"]):

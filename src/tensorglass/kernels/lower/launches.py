@@ -8,13 +8,15 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nests import Algorithm
-from tensorglass.ir.nodes import Node
+from tensorglass.ir.nodes import Function, Node
 from tensorglass.kernels.lower.algorithms import algorithm_of
 from tensorglass.kernels.lower.lowering import lower
 from tensorglass.kernels.schedule.schedules import KernelSchedule, ScheduleStep
 from tensorglass.kernels.schedule.user_schedules import Schedule
 from tensorglass.passes.cse import structure_of
 from tensorglass.primitives.context import OpContext
+
+_MOST_LISTED = 20
 
 
 def make_kernels(
@@ -23,7 +25,11 @@ def make_kernels(
     given: Mapping[str, Schedule],
     spreads: type[ScheduleStep],
 ) -> tuple[Module, dict[str, KernelSchedule]]:
-    """Also returns the schedule of each kernel."""
+    """`fusion(x, calls=@f) -> launch(x, kernel=@f)` throughout a module, with the schedule of each kernel.
+
+    `choose` is the back end's autoscheduler. `given` has the user's schedules, by the name of a kernel or of a node
+    in it, and `spreads` is the step with which the back end spreads a loop over threads.
+    """
     kernels: dict[Hashable, Kernel] = {}
     schedules: dict[str, KernelSchedule] = {}
     wanted = _by_structure(given, module)
@@ -31,9 +37,11 @@ def make_kernels(
     def launch(node: Node) -> Node:
         if node.op != "fusion":
             return node
-        if (key := _structure(node, module)) not in kernels:
+        key = _structure(node, module)
+        if key not in kernels:
             schedule = choose(algorithm_of(node, module))
-            schedule = wanted[key].in_place_of(schedule, node.location, spreads) if key in wanted else schedule
+            if key in wanted:
+                schedule = wanted[key].in_place_of(schedule, node.location, spreads)
             kernels[key] = replace(lower(schedule), location=node.location)
             schedules[kernels[key].name] = schedule
         return replace(node, op="launch", attributes={"kernel": Reference(kernels[key].name)})
@@ -45,18 +53,17 @@ def make_kernels(
 
 
 def _by_structure(given: Mapping[str, Schedule], module: Module) -> dict[Hashable, Schedule]:
+    """The user's schedules, keyed by the structure of the fusions that they name."""
     fusions = [node for function in module.functions.values() for node in function.nodes if node.op == "fusion"]
     callees = {fusion: module.functions[fusion.attributes["calls"].name] for fusion in fusions}
     wanted: dict[Hashable, Schedule] = {}
     for name, schedule in given.items():
-        chosen = [x for x in fusions if callees[x].name == name.removeprefix("@")] or [
-            x
-            for x in fusions
-            if any(y.name == name.removeprefix("%") and y.op != "parameter" for y in callees[x].nodes)
-        ]
+        chosen = _fusions_named(name, callees)
         if not chosen:
             names = [callee.name for callee in callees.values()]
-            notes = [f"its kernels are {', '.join(names[:20])}{', ...' * (len(names) > 20)}"] if names else []
+            if len(names) > _MOST_LISTED:
+                names[_MOST_LISTED:] = ["..."]
+            notes = [f"its kernels are {', '.join(names)}"] if names else []
             raise Error(f"there is no kernel {name}, and none computes such a node", module.entry.location, notes)
         for fusion in chosen:
             if wanted.setdefault(_structure(fusion, module), schedule) != schedule:
@@ -64,7 +71,21 @@ def _by_structure(given: Mapping[str, Schedule], module: Module) -> dict[Hashabl
     return wanted
 
 
+def _fusions_named(name: str, callees: Mapping[Node, Function]) -> list[Node]:
+    """The fusions whose kernel has a name or, failing that, those that compute a node of that name."""
+    by_kernel = [fusion for fusion, callee in callees.items() if callee.name == name.removeprefix("@")]
+    if by_kernel:
+        return by_kernel
+    node_name = name.removeprefix("%")
+    return [
+        fusion
+        for fusion, callee in callees.items()
+        if any(node.name == node_name and node.op != "parameter" for node in callee.nodes)
+    ]
+
+
 def _structure(fusion: Node, module: Module) -> Hashable:
+    """A key that is equal for fusions that differ only in names, and so can share a kernel."""
     ctx = OpContext(fusion, module)
     number = {node.name: position for position, node in enumerate(ctx["calls"].nodes)}
     nests = tuple(tuple(number[name] for name in names) for names in ctx["nests"])

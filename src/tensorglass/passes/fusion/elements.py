@@ -1,4 +1,7 @@
-"""One element of a node, as a scalar expression over loads. This is where views become index arithmetic."""
+"""Inlining producers into a consumer: one element of a node, as a scalar expression over loads.
+
+This is where views become index arithmetic: element `[i, j]` of `exp(transpose(x))` is `exp(load(x, j*n + i))`.
+"""
 
 from collections.abc import Container, Mapping, Sequence
 
@@ -19,21 +22,22 @@ from tensorglass.primitives.scope import Draft, NestBuilder, Scope
 
 
 def is_inlinable(node: Node) -> bool:
-    """Whether any one element can be computed on its own, without a loop."""
+    """Whether any one element of a node can be computed on its own, without a loop."""
     return OPS[node.op].category in (Category.ELEMENTWISE, Category.VIEW)
 
 
 def is_scalar_constant(node: Node) -> bool:
+    """Whether a node is a constant of rank 0, which goes into the code of its consumers."""
     return node.op == "constant" and isinstance(node.type, TensorType) and not node.shape
 
 
 def domain(node: Node) -> Shape:
-    """The shape of its result, or of each if there are several."""
+    """The iteration domain of a node: the shape of its result, which several results share."""
     return next(tensors_in(node.type)).shape
 
 
 class Elements:
-    """Computes elements for one nest."""
+    """A builder of the scalar expressions of one loop nest. Each element is built once, and then shared."""
 
     def __init__(
         self,
@@ -43,12 +47,15 @@ class Elements:
         row: Axis | None = None,
     ) -> None:
         """`memory` has a buffer for each node that is to be loaded, and the position that it starts at."""
-        self.module, self.memory, self.row = module, memory, row
+        self.module = module
+        self.memory = memory
+        self.row = row
         self.nest = NestBuilder(draft, [row] if row else [])
         self.at_hand: dict[Node, Sequence[Scalar]] = {}
-        """The nodes whose element at this point of the nest is the only one that is ever asked for."""
+        """The values of the roots that this point of the nest has computed. Epilogues read no other element."""
         self.reads: list[tuple[Node, Size]] = []
-        self._known: dict[tuple[Node, Index, Scalar | None], Scalar] = {}
+        """Each load so far, as a node in memory and a flat position in it."""
+        self._memo: dict[tuple[Node, Index, Scalar | None], Scalar] = {}
 
     def axes(self, shape: Shape) -> Index:
         """An index that runs over `shape`. The row, if there is one, stands for the first axes."""
@@ -58,9 +65,11 @@ class Elements:
         return unflatten(self.row.symbol.size, shape[:count]) + self.nest.axes(shape[count:])
 
     def scope(self, node: Node, mask: Scalar | None = None) -> Scope:
-        return _Scope(node, self, mask)
+        """The interface through which the op of `node` reads its operands."""
+        return _InliningScope(node, self, mask)
 
     def compute(self, node: Node, index: Index, mask: Scalar | None = None) -> Sequence[Scalar]:
+        """One element of each result of a node, by the definition of its op, even if it is in memory."""
         if node.op == "get-tuple-element":
             return [self.at_hand[node.operands[0]][node.attributes["index"]]]
         element = OPS[node.op].element
@@ -69,19 +78,24 @@ class Elements:
         return [result] if isinstance(result, Scalar) else result
 
     def read(self, node: Node, index: Index, mask: Scalar | None = None) -> Scalar:
+        """One element of a producer: loaded if it is in memory, and otherwise inlined."""
         if node in self.at_hand:
             return self.at_hand[node][0]
         if node.tensor.size == 1:
-            index, mask = (0,) * len(index), None
-        if (node, index, mask) not in self._known:
-            self._known[node, index, mask] = self._read(node, index, mask)
-        return self._known[node, index, mask]
+            # Its only element is loop-invariant, and always in bounds.
+            index = (0,) * len(index)
+            mask = None
+        key = node, index, mask
+        if key not in self._memo:
+            self._memo[key] = self._read(node, index, mask)
+        return self._memo[key]
 
     def _read(self, node: Node, index: Index, mask: Scalar | None) -> Scalar:
         if node.tensor.size == 0:
             return scalar.constant(0, node.dtype)  # only ever under a mask that is false
         if node in self.memory:
-            (buffer, start), position = self.memory[node], flatten(index, node.shape)
+            buffer, start = self.memory[node]
+            position = flatten(index, node.shape)
             self.reads.append((node, position))
             return Scalar(load(buffer, position - start, mask.node if mask else None))
         if is_scalar_constant(node):
@@ -96,11 +110,14 @@ def _not_scalar_code(node: Node) -> Error:
     return Error(f"cannot compile {what} inside a function that combines or compares elements", node.location)
 
 
-class _Scope(Scope):
+class _InliningScope(Scope):
+    """A scope in which reading an operand inlines it, under the mask of the consumer."""
+
     def __init__(self, node: Node, elements: Elements, mask: Scalar | None) -> None:
         super().__init__(node, elements.module)
         self.nest = elements.nest
-        self._elements, self._mask = elements, mask
+        self._elements = elements
+        self._mask = mask
 
     def read(self, operand: int, index: Sequence[Size], where: Scalar | None = None) -> Scalar:
         return self._elements.read(self.node.operands[operand], tuple(index), scalar.all_of(self._mask, where))
@@ -118,25 +135,31 @@ class _Scope(Scope):
 
 
 def cone(root: Node, boundary: Container[Node]) -> list[Node]:
-    """The root and the nodes that are computed inside it, operands first."""
+    """A root and the producers that are inlined into it, in topological order. They stop at `boundary`."""
     return [*post_order(root.operands, boundary), root]
 
 
 def follow(nodes: Sequence[Node], indices: Mapping[Node, Index]) -> Index | Refusal:
-    """Which element of the last of `nodes` needs just those elements of other nodes that `indices` names."""
+    """The index at which the last of `nodes` is an epilogue of a loop nest, or why it cannot be one.
+
+    `indices` has the element of each root that one point of the nest computes. It is pushed forward through `nodes`:
+    if the nest has `x[i, j]`, then `exp(transpose(x))` follows at `[j, i]`, but `x + transpose(x)` does not.
+    """
     reached = dict(indices)
     for node in nodes:
-        found = {_landing(node, x, reached[x]) for x in node.operands if x in reached}
+        found = {_consumer_index(node, operand, reached[operand]) for operand in node.operands if operand in reached}
         if None in found:
             return Refusal("%{node.name} does not take its operand element for element", node=node)
         if len(found) > 1:
             return Refusal("%{node.name} reads its operands in different orders", node=node)
-        if (index := next(iter(found), None)) is not None:
+        index = next(iter(found), None)
+        if index is not None:
             reached[node] = index
     return reached.get(nodes[-1], Refusal("it reads nothing from that loop"))
 
 
-def _landing(node: Node, operand: Node, index: Index) -> Index | None:
+def _consumer_index(node: Node, operand: Node, index: Index) -> Index | None:
+    """The one element of `node` that reads `operand[index]`, or None if the map is not one to one."""
     op = OPS[node.op]
     if node.op == "get-tuple-element" or (op.category is Category.ELEMENTWISE and operand.shape == node.shape):
         return index

@@ -1,4 +1,4 @@
-"""Turning each group of nodes into a `fusion` node and a function, which will become one kernel."""
+"""The last step of fusion: outlining each group as a function, which a `fusion` node calls as one kernel."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,9 +18,10 @@ _PASS = "fuse"
 
 
 def outline_fusions(module: Module, keeps_alone: KeepsAlone) -> tuple[Module, list[Decision]]:
-    """The module with a `fusion` for each group of nodes, and what was decided for each edge."""
+    """`f(g(x)) -> fusion(x, calls=@kernel)` for each group of nodes, with the decision that was made for each edge."""
     module = separate_roles(module)
-    functions, fresh = dict(module.functions), module.fresh_names().fresh
+    functions = dict(module.functions)
+    fresh = module.fresh_names().fresh
     decisions: list[Decision] = []
     for original in control_functions(module):
         function = original.with_body(original.parameters, original.result, original.nodes)  # without dead code
@@ -36,21 +37,26 @@ def _outline(function: Function, groups: list[Group], names: dict[Group, str]) -
     """The function of each group, and last the function that calls them."""
     new: dict[Node, Node] = {}
     order = []
-    escaping = {x for group in groups for node in group.nodes for x in node.operands if x not in group.nodes}
-    escaping.add(function.result)
+    escaping = {function.result}
+    for group in groups:
+        escaping.update(operand for node in group.nodes for operand in node.operands if operand not in group.nodes)
     for group in groups:
         if not group.nests:
-            new.update((node, node.with_operands(new[x] for x in node.operands)) for node in group.nodes)
-            order += [new[node] for node in group.nodes]
+            for node in group.nodes:
+                new[node] = node.with_operands(new[operand] for operand in node.operands)
+                order.append(new[node])
             continue
-        leader = group.roots[0]
-        results = [leader] if OPS[leader.op].fill else [root for root in group.roots if root in escaping]
+        leader, *others = group.roots
+        builds_own_nests = OPS[leader.op].fill is not None
+        results = [leader] if builds_own_nests else [root for root in group.roots if root in escaping]
         callee, operands = _callee(names[group], group, results)
-        order.append(_call(callee, [new[operand] for operand in operands], group))
-        new.update(_taken_from(order[-1], results))
-        new.update({x: x.with_operands([new[leader]]) for x in group.roots[1:] if OPS[leader.op].fill})
+        fusion = _fusion_node(callee, [new[operand] for operand in operands], group)
+        order.append(fusion)
+        new.update(_results_of(fusion, results))
+        if builds_own_nests:  # the other roots only take its tuple apart, which they do outside the kernel
+            new.update({part: part.with_operands([new[leader]]) for part in others})
         yield callee
-    yield function.with_body([new[p] for p in function.parameters], new[function.result], order)
+    yield function.with_body([new[node] for node in function.parameters], new[function.result], order)
 
 
 def _callee(name: str, group: Group, results: list[Node]) -> tuple[Function, list[Node]]:
@@ -67,16 +73,17 @@ def _callee(name: str, group: Group, results: list[Node]) -> tuple[Function, lis
     for node in group.nodes:
         # What is updated in place has a parameter to itself, so nothing else reads it as it changes.
         own = [new_parameter(operand) for operand in updated_operands(node)]
-        for operand in node.operands[len(own) :]:
+        only_read = node.operands[len(own) :]
+        for operand in only_read:
             if operand not in inner:
                 inner[operand] = new_parameter(operand)
-        inner[node] = node.with_operands(own + [inner[operand] for operand in node.operands[len(own) :]])
+        inner[node] = node.with_operands(own + [inner[operand] for operand in only_read])
     result = graph.pack([inner[root] for root in results])
     empty = Function(name, (), (), result, location=group.roots[0].location)
     return empty.with_body(list(operands), result, inner.values()), list(operands.values())
 
 
-def _call(callee: Function, operands: list[Node], group: Group) -> Node:
+def _fusion_node(callee: Function, operands: list[Node], group: Group) -> Node:
     present = {node.name for node in callee.nodes}
     nests = tuple(tuple(root.name for root in nest if root.name in present) for nest in group.nests)
     attributes = {"calls": Reference(callee.name), "nests": nests}
@@ -87,11 +94,11 @@ def _call(callee: Function, operands: list[Node], group: Group) -> Node:
     return Node("fusion", tuple(operands), attributes, result.type, result.name or callee.name, callee.location, origin)
 
 
-def _taken_from(call: Node, results: list[Node]) -> dict[Node, Node]:
+def _results_of(fusion: Node, results: list[Node]) -> dict[Node, Node]:
+    """The node that stands for each escaping root, outside its kernel."""
     if len(results) == 1:
-        return {results[0]: call}
-    parts = zip(results, graph.unpack(call), strict=True)
+        return {results[0]: fusion}
     return {
         root: replace(part, name=root.name, location=root.location, origin=as_value(root.origin, _PASS))
-        for root, part in parts
+        for root, part in zip(results, graph.unpack(fusion), strict=True)
     }

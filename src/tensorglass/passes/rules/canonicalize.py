@@ -1,7 +1,9 @@
-"""Rules that say the same with ops that make better kernels. XLA would not want what they give."""
+"""Canonicalisation: rules that replace an op by equivalent ones for which we generate better kernels.
+
+XLA would not want their results, so they are not part of the simplifier.
+"""
 
 from dataclasses import replace
-from functools import reduce
 
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Refusal
@@ -25,7 +27,10 @@ _MOST_PIECES = 3
 
 @rule("convolution($x, $kernel)", Label.EXACT)
 def pad_before_convolving(node: Node, module: Module, x: Node, kernel: Node) -> Node | Refusal:
-    """One padded copy costs far less than a test of the bounds beside every multiplication."""
+    """`convolution(x, kernel, pad=p) -> convolution(pad(x, p), kernel)`.
+
+    One padded copy costs far less than a bounds check beside every multiplication.
+    """
     ctx = OpContext(node, module)
     spatial = WindowGeometry(ctx).padding
     if all(amounts == (0, 0, 0) for amounts in spatial):
@@ -40,75 +45,100 @@ def pad_before_convolving(node: Node, module: Module, x: Node, kernel: Node) -> 
 
 @rule("reduce-window($x, $initial)", Label.ROUNDING)
 def keep_a_running_total(node: Node, module: Module, x: Node, initial: Node) -> Node | Refusal:
-    window, operator = WindowGeometry(ctx := OpContext(node, module)), operator_of(ctx["to_apply"])
-    long = [axis for axis, size in enumerate(window.shape) if size != 1]
-    if len(long) != 1 or sizes.at_most(window.shape[axis := long[0]], _LONGEST_WINDOW) or node.shape != x.shape:
+    """`reduce-window(x) -> cumulate(x)`, where each window is a prefix of one axis, or in reverse a suffix.
+
+    That is how JAX writes `cumsum`. The scan takes linear time, where the windows take quadratic time.
+    """
+    ctx = OpContext(node, module)
+    window = WindowGeometry(ctx)
+    axes = [axis for axis, size in enumerate(window.shape) if size != 1]
+    if len(axes) != 1 or sizes.at_most(window.shape[axes[0]], _LONGEST_WINDOW) or node.shape != x.shape:
         return Refusal("its window is short, or not along one whole axis")
-    others, before = other_axes(len(x.shape), long), (x.shape[axis] - 1, 0, 0)
-    is_plain = {*window.strides, *window.dilations} == {1} and all(window.padding[at] == (0, 0, 0) for at in others)
-    if not is_plain or window.padding[axis] not in (before, (0, before[0], 0)):
+
+    (axis,) = axes
+    is_prefix = window.padding[axis] == (x.shape[axis] - 1, 0, 0)
+    is_suffix = window.padding[axis] == (0, x.shape[axis] - 1, 0)
+    is_dense = {*window.strides, *window.dilations} == {1}
+    pads_others = any(window.padding[other] != (0, 0, 0) for other in other_axes(len(x.shape), axes))
+    if not is_dense or pads_others or not (is_prefix or is_suffix):
         return Refusal("its window does not reach from one end of the axis to each element")
-    value, identity = uniform_value(initial), operator and OPS[operator].identity
-    if (
-        operator not in running.OPERATORS
-        or x.dtype.kind not in dtypes.Kind.ORDERED
-        or not identity
-        or value is None
-        or value != identity(x.dtype)
-    ):
+
+    operator = operator_of(ctx["to_apply"])
+    if not _is_scan(operator, x.dtype, initial):
         return Refusal("it is not a sum, a product or an extreme that starts from the identity")
+    if is_prefix:
+        return graph.apply("cumulate", x, initial, dimension=axis, operator=operator)
+    backwards = graph.apply("reverse", x, dimensions=(axis,))
+    totals = graph.apply("cumulate", backwards, initial, dimension=axis, operator=operator)
+    return graph.apply("reverse", totals, dimensions=(axis,))
 
-    def turned(y: Node) -> Node:
-        return y if window.padding[axis] == before else graph.apply("reverse", y, dimensions=(axis,))
 
-    return turned(graph.apply("cumulate", turned(x), initial, dimension=axis, operator=operator))
+def _is_scan(operator: str | None, dtype: dtypes.DType, initial: Node) -> bool:
+    """Whether `cumulate` has this operator for this dtype, and `initial` is the operator's identity."""
+    if operator is None or operator not in running.OPERATORS or dtype.kind not in dtypes.Kind.ORDERED:
+        return False
+    identity = OPS[operator].identity
+    value = uniform_value(initial)
+    return identity is not None and value is not None and bool(value == identity(dtype))
 
 
 @rule("scatter($x, $indices, $updates)", Label.EXACT)
 def update_one_slice(node: Node, module: Module, x: Node, indices: Node, updates: Node) -> Node | Refusal:
-    """It is how JAX writes `x.at[a:b].set(y)`. Unlike a scatter, it is known to have no two writes to one place."""
+    """`scatter(x, constant, updates) -> dynamic-update-slice(x, updates, constant)`, for a single window.
+
+    That is how JAX writes `x.at[a:b].set(y)`. Unlike a scatter, the result is known never to write a place twice.
+    """
     ctx = OpContext(node, module)
-    combiner, axes, spanned = ctx["to_apply"], ctx["scatter_dims_to_operand_dims"], ctx["update_window_dims"]
     known = indices.attributes["value"] if has_data(indices) else uniform_value(indices)
-    if known is None or len(spanned) != len(updates.shape) or ctx["input_batching_dims"]:
+    if known is None or len(ctx["update_window_dims"]) != len(updates.shape) or ctx["input_batching_dims"]:
         return Refusal("it has several windows, or where its window lies is not known")
-    if combiner.result is not combiner.parameters[1] and not operator_of(combiner):
+    combiner = ctx["to_apply"]
+    operator = operator_of(combiner)
+    if combiner.result is not combiner.parameters[1] and not operator:
         return Refusal("it neither replaces nor combines with one op")
+
     extents = iter(updates.shape)
     shape = tuple(1 if axis in ctx["inserted_window_dims"] else next(extents) for axis in range(len(x.shape)))
-    starts = dict(zip(axes, map(int, known.flat if known.shape else [known] * len(axes)), strict=True))
-    ranges = tuple((starts.get(axis, 0), starts.get(axis, 0) + extent, 1) for axis, extent in enumerate(shape))
+    axes = ctx["scatter_dims_to_operand_dims"]
+    coordinates = known.flat if known.shape else [known] * len(axes)
+    start_of = dict(zip(axes, map(int, coordinates), strict=True))
+    starts = [start_of.get(axis, 0) for axis in range(len(shape))]
+    ranges = tuple((start, start + extent, 1) for start, extent in zip(starts, shape, strict=True))
     if not all(start >= 0 and sizes.at_most(end, n) for (start, end, _), n in zip(ranges, x.shape, strict=True)):
         return Refusal("its window may not fit")
-    new = graph.reshape(updates, shape)
-    if operator := operator_of(combiner):
-        new = graph.apply(operator, graph.apply("slice", x, slice=ranges), new)
-    return graph.apply("dynamic-update-slice", x, new, *(graph.constant(start, dtypes.s64) for start, _, _ in ranges))
+
+    window = graph.reshape(updates, shape)
+    if operator:
+        window = graph.apply(operator, graph.apply("slice", x, slice=ranges), window)
+    return graph.apply("dynamic-update-slice", x, window, *(graph.constant(start, dtypes.s64) for start in starts))
 
 
 @rule("concatenate", Label.EXACT)
 def choose_among_slices(node: Node) -> Node | Refusal:
-    """A roll, or a border that repeats an edge. As a choice between views it needs no copy."""
-    (axis,), pieces = node.attributes["dimensions"], node.operands
-    if (
-        not (1 < len(pieces) <= _MOST_PIECES and all(x.op == "slice" for x in pieces))
-        or len({x.operands for x in pieces}) > 1
-    ):
+    """`concatenate(a, b) -> select(iota < len(a), pad(a), pad(b))`, where `a` and `b` are slices of one tensor.
+
+    That is a roll, or a border that repeats an edge. As a choice between views it fuses, and needs no copy.
+    """
+    (axis,) = node.attributes["dimensions"]
+    pieces = node.operands
+    are_few_slices = 1 < len(pieces) <= _MOST_PIECES and all(piece.op == "slice" for piece in pieces)
+    if not are_few_slices or len({piece.operands for piece in pieces}) > 1:
         return Refusal("it does not join a few slices of one tensor")
     if not isinstance(node.shape[axis], int) or node.shape[axis] >= 2**31:
         return Refusal("its size is symbolic, or huge")
     positions = graph.apply("iota", type=TensorType(dtypes.s32, node.shape), iota_dimension=axis)
+    lengths = [piece.shape[axis] for piece in pieces]
 
-    def placed(number: int) -> Node:
-        before, after = (sizes.total(x.shape[axis] for x in part) for part in (pieces[:number], pieces[number + 1 :]))
-        padding = tuple((before, after, 0) if at == axis else (0, 0, 0) for at in range(len(node.shape)))
+    def padded(number: int) -> Node:
+        amounts = sizes.total(lengths[:number]), sizes.total(lengths[number + 1 :]), 0
+        padding = tuple(amounts if at == axis else (0, 0, 0) for at in range(len(node.shape)))
         return graph.apply("pad", pieces[number], graph.constant(0, node.dtype), padding=padding)
 
-    def join(earlier: Node, number: int) -> Node:
-        start = sizes.estimate(sizes.total(x.shape[axis] for x in pieces[:number]))
-        return graph.apply("select", (traced(positions) < start).node, earlier, placed(number))
-
-    return reduce(join, range(1, len(pieces)), placed(0))
+    joined = padded(0)
+    for number in range(1, len(pieces)):
+        is_earlier = traced(positions) < sizes.estimate(sizes.total(lengths[:number]))
+        joined = graph.apply("select", is_earlier.node, joined, padded(number))
+    return joined
 
 
 RULES = (pad_before_convolving, keep_a_running_total, update_one_slice, choose_among_slices)

@@ -1,4 +1,4 @@
-"""Rules that compute at compile time what does not depend on the inputs."""
+"""Constant folding: rules that compute at compile time what does not depend on the inputs."""
 
 import numpy as np
 
@@ -24,18 +24,22 @@ _MOST_WORK = 1 << 16
 
 
 def has_data(node: Node) -> bool:
+    """Whether a node is a constant array of numbers, whose data was not left out of the text."""
     return node.op == "constant" and isinstance(node.attributes["value"], np.ndarray) and node.dtype.kind in Kind.DATA
 
 
 def uniform_value(node: Node) -> Array | None:
-    """The scalar that every element is, if that is known."""
-    source = node.operands[0] if node.op == "broadcast" else node
+    """The value of a splat, which is a scalar constant or a broadcast of one. None for any other node."""
+    source = _before_broadcast(node)
     return source.attributes["value"] if has_data(source) and not source.shape else None
 
 
+def _before_broadcast(node: Node) -> Node:
+    return node.operands[0] if node.op == "broadcast" else node
+
+
 def _is_known(node: Node) -> bool:
-    is_constant = has_data(node.operands[0] if node.op == "broadcast" else node)
-    return is_constant and not any(isinstance(part, Polynomial) for part in node.shape)
+    return has_data(_before_broadcast(node)) and not any(isinstance(extent, Polynomial) for extent in node.shape)
 
 
 def _has_known_operands(node: Node) -> bool:
@@ -46,11 +50,12 @@ def _has_known_operands(node: Node) -> bool:
 
 
 def _stored_size(node: Node) -> int:
-    return estimate((node.operands[0] if node.op == "broadcast" else node).tensor.size)
+    return estimate(_before_broadcast(node).tensor.size)
 
 
 @rule(satisfies(_has_known_operands, "computed from constants alone"), Label.ROUNDING)
 def fold_constants(node: Node, module: Module) -> Node | Refusal:
+    """`op(constant, ...) -> constant`, by the interpreter, unless that is slow or the result is larger."""
     if any(isinstance(part, Polynomial) for part in parts_of((node.shape, dict(node.attributes)))):
         return Refusal("it depends on a symbolic size")
     if estimate(node.tensor.size) > sum(map(_stored_size, node.operands)):
@@ -69,11 +74,12 @@ def fold_constants(node: Node, module: Module) -> Node | Refusal:
 
 @rule(op("constant") & satisfies(has_data, "an array with its data"), Label.EXACT)
 def repeat_uniform_constant(node: Node) -> Node | Refusal:
-    """A scalar goes into the code of its users, so they read no memory for it."""
+    """`constant([c, c, ...]) -> broadcast(c)`, so that its consumers read no memory for it."""
     value = node.attributes["value"]
     if not value.ndim or not value.size:
         return Refusal("it is a scalar or empty")
     bits = np.ascontiguousarray(value).view(np.uint8).reshape(value.size, -1)
+    # The first few elements settle it for most weights, without reading the rest.
     if (bits[0] != bits[:64]).any() or (bits != bits[0]).any():
         return Refusal("its elements differ")
     return graph.broadcast(graph.constant(value.reshape(-1)[0]), node.shape)
@@ -81,21 +87,24 @@ def repeat_uniform_constant(node: Node) -> Node | Refusal:
 
 @rule("get-tuple-element($whole=constant)", Label.EXACT)
 def take_from_constant_tuple(node: Node, whole: Node) -> Node | Refusal:
+    """`get-tuple-element(constant((a, b)), index=0) -> constant(a)`."""
     if is_elided(whole.attributes["value"]):
         return Refusal("its data was left out of the text")
     return Node("constant", (), {"value": whole.attributes["value"][node.attributes["index"]]}, node.type)
 
 
-def _calls(node: Node) -> bool:
+def _may_have_effects(node: Node) -> bool:
     return node.op in ("call", "fusion", "conditional", "while", "add-dependency")
 
 
 def _is_empty(node: Node) -> bool:
-    return isinstance(node.type, TensorType) and 0 in node.type.shape and node.op in OPS and not _calls(node)
+    is_empty = isinstance(node.type, TensorType) and 0 in node.type.shape
+    return is_empty and node.op in OPS and not _may_have_effects(node)
 
 
 @rule(satisfies(_is_empty, "an empty tensor, of an op without effects"), Label.EXACT)
 def forget_how_empty_was_made(node: Node) -> Node | Refusal:
+    """`op(...) -> broadcast(0)`, where the result has no elements."""
     if node.op == "broadcast" and node.operands[0].op == "constant" and not node.operands[0].shape:
         return Refusal("it already needs no work")
     return graph.broadcast(graph.constant(0, node.dtype), node.shape)

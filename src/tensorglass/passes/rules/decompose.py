@@ -1,4 +1,4 @@
-"""Rules that divide one large op into smaller ones, which together do far less work."""
+"""Decomposition: rules that divide one large op into smaller ones, which together do far less work."""
 
 import operator
 from functools import reduce
@@ -13,7 +13,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import TensorType
 from tensorglass.matching.rules import Label, rule
-from tensorglass.primitives.context import OpContext, other_axes, pick, place
+from tensorglass.primitives.context import OpContext, other_axes, pick
 from tensorglass.primitives.products import convolution_axes
 from tensorglass.primitives.windows import WindowGeometry
 from tensorglass.tracing import graph
@@ -27,63 +27,83 @@ _SHORTEST_GROUP = 4
 
 @rule("convolution($x, $kernel)", Label.ROUNDING)
 def skip_the_holes(node: Node, module: Module, x: Node, kernel: Node) -> Node | Refusal:
-    """A transposed convolution spreads its input out with zeros. Each phase of its result needs only some taps."""
-    window, (_, _, axes) = WindowGeometry(ctx := OpContext(node, module)), convolution_axes(ctx)
-    spacings, extents = [gap + 1 for _, _, gap in window.padding], pick(node.shape, axes[2:])
-    is_plain = (
-        {*window.strides, *window.dilations} == {1} and not any(window.reversals) and ctx["batch_group_count"] == 1
-    )
+    """`convolution(x, kernel, lhs_dilate=s) -> interleave(convolution(x, kernel[p::s]) for p in range(s))`.
+
+    This is the polyphase form of a transposed convolution. Dilation puts holes of zeros into the input, and each
+    phase of the result meets real elements with only some of the kernel's taps.
+    """
+    ctx = OpContext(node, module)
+    window = WindowGeometry(ctx)
+    image_axes, kernel_axes, result_axes = convolution_axes(ctx)
+    spacings = [gap + 1 for _, _, gap in window.padding]
+    is_dense = {*window.strides, *window.dilations} == {1}
+    is_plain = is_dense and not any(window.reversals) and ctx["batch_group_count"] == 1
     if not (is_plain and 1 < prod(spacings) <= _MOST_PHASES and node.dtype in (dtypes.f32, dtypes.f64)):
         return Refusal("its input has no holes, or too many, or it has strides or narrow floats")
-    numbers = (*extents, *pick(x.shape, convolution_axes(ctx)[0][2:]), *kernel.shape)
+    extents = (*pick(node.shape, result_axes[2:]), *pick(x.shape, image_axes[2:]), *kernel.shape)
     if (
-        not all(isinstance(n, int) and n for n in numbers)
+        not all(isinstance(extent, int) and extent for extent in extents)
         or any(map(int.__lt__, window.shape, spacings))
         or {x.dtype, kernel.dtype} != {node.dtype}
     ):
         return Refusal("its sizes are symbolic, or some phase has no tap")
-    phases = [_phase(ctx, spacings, phase) for phase in product(*map(range, spacings))]
-    # A hole times an infinite weight is still NaN.
-    summed = tuple(other_axes(len(node.shape), convolution_axes(ctx)[1][:1]))
-    holes = [(traced(part.operands[1]) * 0).sum(summed) for part in phases]
-    whole = []
-    for number, part in enumerate(phases):
-        missed = reduce(operator.add, holes[:number] + holes[number + 1 :])
-        whole.append((traced(part) + missed.broadcast(part.shape, axes[1:2])).node)
-    return _interleaved(whole, axes[2:], spacings, node)
+
+    phases = [_phase(ctx, spacings, offsets) for offsets in product(*map(range, spacings))]
+    # A hole times an infinite weight is still NaN, so each phase adds zero times the taps that it skips.
+    summed = tuple(other_axes(len(node.shape), kernel_axes[:1]))
+    zeroed_taps = [(traced(phase.operands[1]) * 0).sum(summed) for phase in phases]
+    corrected = []
+    for number, phase in enumerate(phases):
+        skipped = reduce(operator.add, zeroed_taps[:number] + zeroed_taps[number + 1 :])
+        corrected.append((traced(phase) + skipped.broadcast(phase.shape, result_axes[1:2])).node)
+    return _interleaved(corrected, result_axes[2:], spacings, node)
 
 
-def _phase(ctx: OpContext, spacings: list[int], phase: tuple[int, ...]) -> Node:
-    (x, kernel), window, (image_axes, kernel_axes, axes) = ctx.node.operands, WindowGeometry(ctx), convolution_axes(ctx)
+def _phase(ctx: OpContext, spacings: list[int], offsets: tuple[int, ...]) -> Node:
+    """The undilated convolution that gives `result[offset::spacing]` along each spatial axis."""
+    x, kernel = ctx.node.operands
+    window = WindowGeometry(ctx)
+    image_axes, kernel_axes, result_axes = convolution_axes(ctx)
     taps: list[Any] = [(0, extent, 1) for extent in kernel.shape]
     lengths, padding = [], []
-    for at, (spacing, offset, (low, _, _)) in enumerate(zip(spacings, phase, window.padding, strict=True)):
-        first, count = (low - offset) % spacing, -(-ctx.result.shape[axes[2 + at]] // spacing)
-        taps[kernel_axes[2 + at]] = first, window.shape[at], spacing
-        lengths.append(len(range(first, window.shape[at], spacing)))
+    for at, (spacing, offset, (low, _, _)) in enumerate(zip(spacings, offsets, window.padding, strict=True)):
         before = (low - offset) // spacing
-        padding.append((before, count + lengths[-1] - 1 - x.shape[image_axes[2 + at]] - before))
+        first_tap = (low - offset) % spacing
+        taps[kernel_axes[2 + at]] = first_tap, window.shape[at], spacing
+        tap_count = len(range(first_tap, window.shape[at], spacing))
+        result_count = -(-ctx.result.shape[result_axes[2 + at]] // spacing)
+        after = result_count + tap_count - 1 - x.shape[image_axes[2 + at]] - before
+        lengths.append(tap_count)
+        padding.append((before, after))
     attributes = {**ctx.node.attributes, "window": {"size": tuple(lengths), "pad": tuple(padding)}}
     return graph.apply("convolution", x, graph.apply("slice", kernel, slice=tuple(taps)), **attributes)
 
 
 def _interleaved(parts: list[Node], axes: tuple[int, ...], spacings: list[int], like: Node) -> Node:
-    shape, rank = parts[0].shape, len(like.shape)
+    """The phases woven together along the spatial `axes`, as in depth-to-space, and cut to the shape of `like`."""
+    shape = parts[0].shape
     stacked = graph.apply("concatenate", *(graph.reshape(part, (1, *shape)) for part in parts), dimensions=(0,))
-    order = [x for axis in range(rank) for x in [len(axes) + axis, *([axes.index(axis)] if axis in axes else [])]]
-    factors = place((axes, spacings), (other_axes(rank, axes), [1] * (rank - len(axes))))
-    merged = graph.reshape(
-        graph.transpose(graph.reshape(stacked, (*spacings, *shape)), order),
-        [a * b for a, b in zip(shape, factors, strict=True)],
-    )
+    by_phase = graph.reshape(stacked, (*spacings, *shape))
+    # Each axis of phases moves to just inside its spatial axis, and then merges with it.
+    order = []
+    merged_shape = list(shape)
+    for axis in range(len(shape)):
+        order.append(len(axes) + axis)
+        if axis in axes:
+            order.append(axes.index(axis))
+            merged_shape[axis] *= spacings[axes.index(axis)]
+    merged = graph.reshape(graph.transpose(by_phase, order), merged_shape)
     return graph.apply("slice", merged, slice=tuple((0, extent, 1) for extent in like.shape))
 
 
 @rule("topk($x)", Label.EXACT)
 def choose_among_the_best_groups(node: Node, x: Node) -> Node | Refusal:
-    """The k best elements lie in the k groups that have the best maxima."""
-    ctx, (*rows, length) = OpContext(node), x.shape
-    count, axis = ctx["k"], len(rows)
+    """`topk(x) -> topk(groups[topk(max(groups))])`: the k best elements lie in the k groups with the best maxima."""
+    ctx = OpContext(node)
+    *rows, length = x.shape
+    count = ctx["k"]
+    axis = len(rows)
+    # Groups of this size make the two smaller searches equally long.
     size = isqrt(length // count) if isinstance(length, int) and count and length < 2**30 else 0
     if size < _SHORTEST_GROUP or size * size * count < 256 or x.dtype.bits not in (16, 32, 64):
         return Refusal("its rows are short beside k, or symbolic, or of a narrow dtype")
@@ -115,6 +135,7 @@ def _as_integers(x: Traced, is_largest: bool) -> Traced:
 
 @rule("get-tuple-element($whole=tuple)", Label.EXACT)
 def take_from_tuple(node: Node, whole: Node) -> Node:
+    """`get-tuple-element(tuple(a, b), index=0) -> a`."""
     return whole.operands[int(node.attributes["index"])]
 
 

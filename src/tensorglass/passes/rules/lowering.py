@@ -12,5 +12,5 @@ RULES = (*GENERAL_RULES, *decompose.RULES, *canonical_forms.RULES, *layouts.RULE
 
 
 def canonicalize(module: Module, options: Options, trace: Trace) -> Module:
-    """Divide large ops, respell others, and choose layouts. These rules suit only our own kernels."""
+    """Decompose large ops, canonicalise others, and assign layouts, until no rule fires."""
     return trace.rewrite(module, RULES, options)

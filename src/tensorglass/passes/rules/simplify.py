@@ -1,4 +1,4 @@
-"""The simplifier: named rules, none of which changes a NaN, an infinity or the sign of a zero."""
+"""The algebraic simplifier: named rules, none of which changes a NaN, an infinity or the sign of a zero."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ from tensorglass.tracing import graph
 
 
 def _everywhere(description: str, wanted: Callable[[Node], Any]) -> Pattern:
-    """Compared by bits, so the two zeros differ."""
+    """A pattern for a splat of the wanted number. It is compared by bits, so the two zeros differ."""
 
     def test(node: Node) -> bool:
         value = uniform_value(node)
@@ -50,17 +50,19 @@ def _with_identity(name: str, identity: Callable[..., Any]) -> Pattern:
 
 @rule(any_of(*(_with_identity(name, record.identity) for name, record in OPS.items() if record.identity)), Label.EXACT)
 def drop_identity_operand(x: Node) -> Node | Refusal:
-    """For floats the identity of addition is -0, since -0 + 0 is +0."""
+    """`x + 0 -> x`, `x * 1 -> x` and so on. For floats the identity of addition is -0, since -0 + 0 is +0."""
     return _unless_complex(x)
 
 
 @rule("subtract($x, 0) | divide($x, 1)", Label.EXACT)
 def drop_right_identity(x: Node) -> Node | Refusal:
+    """`x - 0 -> x` and `x / 1 -> x`."""
     return _unless_complex(x)
 
 
 @rule("select($condition, $x, $y)", Label.EXACT)
 def decide_select(condition: Node, x: Node, y: Node) -> Node | Refusal:
+    """`select(true, x, y) -> x`, `select(false, x, y) -> y` and `select(c, x, x) -> x`."""
     value = uniform_value(condition)
     if value is None and x is not y:
         return Refusal("its condition is not known, and its choices differ")
@@ -69,17 +71,20 @@ def decide_select(condition: Node, x: Node, y: Node) -> Node | Refusal:
 
 @rule("require($x, $holds)", Label.EXACT)
 def drop_met_requirement(x: Node, holds: Node) -> Node | Refusal:
+    """`require(x, true) -> x`."""
     return x if uniform_value(holds) else Refusal("it is not known to hold")
 
 
 @rule("size", Label.EXACT)
 def write_settled_size(node: Node) -> Node | Refusal:
+    """`size(n) -> constant(n)`, once `n` is no longer symbolic."""
     value = node.attributes["value"]
     return graph.constant(value, node.dtype) if isinstance(value, int) else Refusal("it is symbolic")
 
 
 @rule("(convert | bitcast-convert)($x)", Label.EXACT)
 def drop_idle_conversion(node: Node, x: Node) -> Node | Refusal:
+    """`convert(x) -> x`, where the dtype stays the same."""
     return x if x.dtype is node.dtype else Refusal("it changes the dtype")
 
 
@@ -90,7 +95,9 @@ def _is_elementwise_on_broadcasts(node: Node) -> bool:
 
 @rule(satisfies(_is_elementwise_on_broadcasts, "elementwise, on broadcasts alone"), Label.EXACT)
 def compute_before_broadcasting(node: Node) -> Node | Refusal:
+    """`op(broadcast(x), broadcast(y)) -> broadcast(op(x, y))`, for an elementwise op."""
     sources = [operand.operands[0] for operand in node.operands]
+    # Each is the shape of a source and the axes that it becomes. A scalar suits any of them.
     ways = {(x.operands[0].shape, x.attributes.get("dimensions", ())) for x in node.operands} - {((), ())}
     if len(ways) > 1:
         return Refusal("its operands are broadcast in different ways")
@@ -108,16 +115,19 @@ def compute_before_broadcasting(node: Node) -> Node | Refusal:
 
 @rule("(reshape | slice | concatenate)($x)", Label.EXACT)
 def drop_idle_move(node: Node, x: Node) -> Node | Refusal:
+    """`reshape(x) -> x`, and likewise `slice` and `concatenate`, where the shape stays the same."""
     return x if x.shape == node.shape else Refusal("it changes the shape")
 
 
 @rule("pad($x, _)", Label.EXACT)
 def drop_idle_pad(node: Node, x: Node) -> Node | Refusal:
+    """`pad(x, value) -> x`, where all the padding is zero."""
     return x if all(amounts == (0, 0, 0) for amounts in OpContext(node)["padding"]) else Refusal("it pads")
 
 
 @rule("(broadcast | transpose)($x)", Label.EXACT)
 def reshape_where_order_stays(node: Node, x: Node) -> Node | Refusal:
+    """`transpose(x) -> reshape(x)`, and likewise `broadcast`, where only axes of extent 1 move or appear."""
     if x.tensor.size != node.tensor.size or (x.op == "constant" and not x.shape and node.shape):
         return Refusal("it repeats elements")
     shape = x.shape if node.op == "broadcast" else node.shape
@@ -127,21 +137,25 @@ def reshape_where_order_stays(node: Node, x: Node) -> Node | Refusal:
 
 @rule("reshape(reshape($x))", Label.EXACT)
 def merge_reshapes(node: Node, x: Node) -> Node:
+    """`reshape(reshape(x)) -> reshape(x)`."""
     return graph.reshape(x, node.shape)
 
 
 @rule("transpose($inner=transpose($x))", Label.EXACT)
 def merge_transposes(node: Node, inner: Node, x: Node) -> Node:
+    """`transpose(transpose(x)) -> transpose(x)`."""
     return graph.transpose(x, pick(inner.attributes["dimensions"], node.attributes["dimensions"]))
 
 
 @rule("broadcast($inner=broadcast($x))", Label.EXACT)
 def merge_broadcasts(node: Node, inner: Node, x: Node) -> Node:
+    """`broadcast(broadcast(x)) -> broadcast(x)`."""
     return graph.broadcast(x, node.shape, pick(OpContext(node)["dimensions"], OpContext(inner)["dimensions"]))
 
 
 @rule("(reshape | transpose | slice | reverse)(broadcast($x: scalar))", Label.EXACT)
 def move_repeated_scalar(node: Node, x: Node) -> Node:
+    """`view(broadcast(scalar)) -> broadcast(scalar)`."""
     return graph.broadcast(x, node.shape)
 
 
@@ -166,4 +180,5 @@ GENERAL_RULES = (
 
 
 def simplify(module: Module, options: Options, trace: Trace) -> Module:
+    """Fold constants and apply algebraic identities, such as `x * 1 -> x`, until no rule fires."""
     return trace.rewrite(module, GENERAL_RULES, options)

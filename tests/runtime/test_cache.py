@@ -77,10 +77,10 @@ def test_there_need_be_no_place_for_it(monkeypatch):
 
 
 def test_the_least_recently_used_go(monkeypatch, cache_folder):
-    monkeypatch.setattr(cache, "_SHELVES", 1)
+    monkeypatch.setattr(cache, "_SHARDS", 1)
     monkeypatch.setattr(cache, "_MOST_CARRIED", 0)
     monkeypatch.setattr(cache, "MOST_BYTES", 3 << 16)
-    entries = [cache.Entry(tg.parse(LAYER), number) for number in range(4)]
+    entries = [cache.CacheEntry(tg.parse(LAYER), number) for number in range(4)]
     for number, entry in enumerate(entries[:3]):
         entry.write(number)
         os.utime(entry.path, (number, number))

@@ -151,7 +151,7 @@ def test_a_result_too_large_for_memory(backend):
 
 
 def test_a_bug_names_its_pass(monkeypatch):
-    monkeypatch.setattr(compiler, "fuse", lambda *_: 1 / 0)
+    monkeypatch.setattr(compiler, "outline_fusions", lambda *_: 1 / 0)
     with pytest.raises(tg.CompilerBug, match="'fused': ZeroDivisionError"):
         tg.compile(tg.parse(LAYER))
 

@@ -281,7 +281,7 @@ def test_a_cache_that_two_processes_write_at_once(monkeypatch, cache_folder):
                 os._exit(1)
         os._exit(not np.allclose(compiled()(X, W), EXPECTED, atol=1e-5))
 
-    monkeypatch.setattr(cache, "_SHELVES", 1)
+    monkeypatch.setattr(cache, "_SHARDS", 1)
     monkeypatch.setattr(cache, "MOST_BYTES", 4 << 16)  # so that each also removes the other's files
     module, writers = tg.parse(LAYER), [multiprocessing.get_context("fork").Process(target=churn) for _ in range(2)]
     for writer in writers:

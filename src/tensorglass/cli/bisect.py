@@ -1,7 +1,8 @@
-"""`tensorglass bisect`."""
+"""`tensorglass bisect`: finding the step of the compiler that changes a result."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -58,22 +59,40 @@ def bisect(
     culprit = bisection.bisect(compilation, call)
     coverage = None if culprit else bisection.coverage_of_search(compilation, call)
     if as_json:
-        found = culprit and asdict(culprit) | {"location": culprit.location and str(culprit.location)}
-        write_json({"culprit": found} | (asdict(coverage) if coverage else {}))
+        report = {"culprit": culprit and _record(culprit)}
+        if coverage:
+            report |= asdict(coverage)
+        write_json(report)
+    elif culprit:
+        click.echo("\n".join(map(printable, _lines(culprit))))
     else:
-        click.echo(
-            "\n".join(map(printable, _lines(culprit))) if culprit else "every pass, rule and kernel keeps to its label"
-        )
+        click.echo("every pass, rule and kernel keeps to its label")
         if coverage and coverage.not_finite:
             click.echo(f"but {coverage}, and no error can be measured there")
     context.exit(FAILED if culprit else 0)
 
 
+def _record(culprit: Culprit) -> dict[str, Any]:
+    return asdict(culprit) | {"location": culprit.location and str(culprit.location)}
+
+
 def _lines(culprit: Culprit) -> Iterator[str]:
     place = f", at {culprit.location}" if culprit.location else ""
-    subject = {"rule": f"the rule {culprit.name} ({culprit.label})", "pass": f"the pass '{culprit.name}'"}
-    subject["rounding"] = f"no single step, but most of all {culprit.name}"
-    yield f"{subject.get(culprit.kind, f'the kernel @{culprit.name}')}{place}"
+    yield _subject(culprit) + place
     yield f"  {culprit.reason}"
     for title, lines in ("before", culprit.before), ("after", culprit.after):
-        yield from [f"{title}:", *(f"  {line}" for line in lines)] if lines else ()
+        if lines:
+            yield f"{title}:"
+            yield from (f"  {line}" for line in lines)
+
+
+def _subject(culprit: Culprit) -> str:
+    match culprit.kind:
+        case "rule":
+            return f"the rule {culprit.name} ({culprit.label})"
+        case "pass":
+            return f"the pass '{culprit.name}'"
+        case "rounding":
+            return f"no single step, but most of all {culprit.name}"
+        case _:
+            return f"the kernel @{culprit.name}"

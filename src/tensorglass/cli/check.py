@@ -1,6 +1,6 @@
-"""`tensorglass check`."""
+"""`tensorglass check`: type checking, which goes on past files that fail."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -11,10 +11,10 @@ from tensorglass.cli.console import (
     complain,
     json_option,
     module_option,
-    read_modules,
+    read_chosen_modules,
     write_json,
 )
-from tensorglass.formats.files import Choice, choose
+from tensorglass.formats.files import Choice
 from tensorglass.infer.check import check as check_module
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import printable
@@ -28,33 +28,37 @@ from tensorglass.ir.modules import Module
 @click.pass_context
 def check(context: click.Context, files: tuple[str, ...], module: Choice, as_json: bool) -> None:
     """Infer and verify the types of each module."""
-    worst, records = 0, []
+    worst = 0
+    records = []
     for file in files:
-        for position, status, error in _outcomes(file, module):
-            worst, errors = max(worst, status), [error, *error.others] if error else []
-            records.append({"file": file, "module": position, "ok": not error, "errors": list(map(_record, errors))})
-            if error and not as_json:
+        modules = _modules_in(file, module)
+        for number, found in enumerate(modules):
+            position = number if len(modules) > 1 else None
+            status, error = _outcome(found)
+            worst = max(worst, status)
+            if as_json:
+                errors = [_record(each) for each in (error, *error.others)] if error else []
+                records.append({"file": file, "module": position, "ok": not error, "errors": errors})
+            elif error:
                 complain(error)
-            elif not as_json:
-                click.echo(f"{printable(file)}: ok" + ("" if position is None else f" (module {position})"))
+            else:
+                which = "" if position is None else f" (module {position})"
+                click.echo(f"{printable(file)}: ok{which}")
     if as_json:
         write_json(records)
     context.exit(worst)
 
 
-def _outcomes(file: str, choice: Choice) -> Iterator[tuple[int | None, int, Error | None]]:
-    """For each module: its position if there are several, an exit status, and any error."""
-    modules: Sequence[Module | Error]
+def _modules_in(file: str, choice: Choice) -> Sequence[Module | Error]:
+    """The modules to check, with an error in the place of whatever cannot be read."""
     try:
-        found, name = read_modules(file)
-        modules = [x.module for x in found] if choice is None else [choose(found, choice, name)]
+        return read_chosen_modules(file, choice)[0]
     except Error as error:
-        modules = [error]
-    for position, module in enumerate(modules):
-        yield position if len(modules) > 1 else None, *_outcome(module)
+        return [error]
 
 
 def _outcome(module: Module | Error) -> tuple[int, Error | None]:
+    """The exit status for one module, and its error if it has one."""
     if isinstance(module, Error):
         return ERROR, module
     try:

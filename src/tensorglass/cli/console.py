@@ -22,7 +22,9 @@ from tensorglass.ir.locations import Location, printable
 from tensorglass.ir.modules import Module
 
 FAILED, ERROR = 1, 2
+"""The exit statuses: the answer is no, or the command could not be carried out."""
 _LONG_READ = 4 << 20
+"""The size in bytes from which reading a file shows a progress bar."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON, for scripts.")
 backend_option = click.option(
@@ -41,11 +43,13 @@ module_option = click.option(
 
 
 def _parse_sizes(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, int]:
-    pairs = [text.partition("=")[::2] for text in texts]
-    for text, (name, number) in zip(texts, pairs, strict=True):
+    sizes = {}
+    for text in texts:
+        name, _, number = text.partition("=")
         if not (name.strip() and number.strip().isdecimal()):
             raise click.BadParameter(f"{text!r} is not a name and a number, such as n=128")
-    return {name.strip(): int(number) for name, number in pairs}
+        sizes[name.strip()] = int(number)
+    return sizes
 
 
 size_option = click.option(
@@ -54,11 +58,14 @@ size_option = click.option(
 
 
 def print_text(text: str) -> None:
-    click.echo(("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text).encode(), nl=False)
+    """Write text to standard output: exactly for a pipe, and with control characters escaped for a terminal."""
+    if sys.stdout.isatty():
+        text = "\n".join(map(printable, text.split("\n")))
+    click.echo(text.encode(), nl=False)
 
 
 def write_text(text: str, output: str, format: Format) -> None:
-    """To a file, or for `-` to standard output."""
+    """Write text to a file, or to standard output if `output` is `-`."""
     if output == "-":
         print_text(text)
         return
@@ -74,40 +81,52 @@ def _read_standard_input(name: str) -> bytes:
 
 
 def read_modules(file: str) -> tuple[list[Found], str]:
-    """Also returns the name that errors give the file."""
+    """The modules in a file, or in standard input for `-`, and the name that errors give the file."""
     name = "<stdin>" if file == "-" else file
     path = None if file == "-" else Path(file)
-    held = [read_bytes(file) if path else _read_standard_input(name)]  # so that it can be let go
+    # The bytes are popped from a list, so that the parser has the only reference and can free them.
+    held = [read_bytes(file) if path else _read_standard_input(name)]
     if len(held[0]) < _LONG_READ:
         return modules_of(held.pop(), name, path), name
-    gc.disable()  # a command makes little garbage, and each search for some would walk the whole graph
+    gc.disable()  # a command makes little garbage, and each collection would walk the whole graph
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("reading", total=len(held[0]))
         return modules_of(held.pop(), name, path, lambda done: progress.update(task, completed=done)), name
 
 
 def read_module(file: str, choice: Choice) -> Module:
+    """The one module of a file that `--module` chooses."""
     found, name = read_modules(file)
     return choose(found, choice, name)
 
 
+def read_chosen_modules(file: str, choice: Choice) -> tuple[list[Module | Error], str]:
+    """The module that `--module` chooses, or all without it, and the file's name. An unreadable one is an error."""
+    found, name = read_modules(file)
+    if choice is None:
+        return [each.module for each in found], name
+    return [choose(found, choice, name)], name
+
+
 def complain(error: Error) -> None:
+    """Print an error to standard error."""
     for paragraph in error.paragraphs():
         click.echo(f"{click.style('error:', fg='red', bold=True)} {paragraph}", err=True)
 
 
 def write_json(data: Any) -> None:
+    """Print strict JSON, which has no NaN or infinity."""
     click.echo(json.dumps(data, indent=2, allow_nan=False))
 
 
 def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A heading that starts with a space is that of a column of numbers."""
+    """Print a table. A heading that starts with a space marks a column of numbers, which is aligned right."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        is_numeric = heading.startswith(" ")
-        table.add_column(
-            heading.strip(), justify="right" if is_numeric else "left", no_wrap=is_numeric, overflow="fold"
-        )
+        if heading.startswith(" "):
+            table.add_column(heading.strip(), justify="right", no_wrap=True, overflow="fold")
+        else:
+            table.add_column(heading.strip(), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # A pipe gets one line for each row, however long.

@@ -1,4 +1,4 @@
-"""`tensorglass diff`."""
+"""`tensorglass diff`: the structural differences between two programs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -35,16 +35,19 @@ def diff(context: click.Context, before: str, after: str, module: Choice, limit:
         click.secho(f"--- {printable(before)}\n+++ {printable(after)}", bold=True)
         _write(found[:limit])
         summary = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        click.echo(summary + f"; the first {limit} are listed" * (len(found) > limit))
+        if len(found) > limit:
+            summary += f"; the first {limit} are listed"
+        click.echo(summary)
     context.exit(FAILED if found else 0)
 
 
 def _write(found: Sequence[differences.Difference]) -> None:
-    """Nodes that were added or removed one after another share a heading."""
+    """Print differences. Nodes that were added or removed one after another share a heading."""
     heading = None
     for difference in found:
         if difference.kind == "changed" or difference.heading() != heading:
-            click.echo(heading := difference.heading())
+            heading = difference.heading()
+            click.echo(heading)
         for line in difference.lines():
             click.secho(line, fg=_COLOURS[line[:3]])
 
@@ -55,5 +58,10 @@ def _record(difference: differences.Difference) -> dict[str, Any]:
             return None
         return {"node": node.name, "text": shown(node), "line": node.location and node.location.line}
 
-    whole = {"kind": difference.kind, "function": difference.function, "description": difference.description}
-    return whole | {"before": side(difference.before), "after": side(difference.after)}
+    return {
+        "kind": difference.kind,
+        "function": difference.function,
+        "description": difference.description,
+        "before": side(difference.before),
+        "after": side(difference.after),
+    }

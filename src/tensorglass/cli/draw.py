@@ -1,4 +1,4 @@
-"""`tensorglass draw`."""
+"""`tensorglass draw`: a picture of a graph or of a schedule."""
 
 import click
 
@@ -48,12 +48,11 @@ def draw(
     if transforms and (around or color):
         raise click.UsageError("--transforms draws a schedule, so it takes neither --around nor --color")
     lineage = Lineage(read_module(file, module), options_for(backend, threads=threads))
-    shown: Module = lineage.module if stage == "input" else lineage.modules_at(stage)[0]
-    dot = (
-        transforms_of(lineage, transforms)
-        if transforms
-        else drawing(lineage, shown, detail, around, _colours(color, lineage, shown))
-    )
+    drawn: Module = lineage.module if stage == "input" else lineage.modules_at(stage)[0]
+    if transforms:
+        dot = transforms_of(lineage, transforms)
+    else:
+        dot = drawing(lineage, drawn, detail, around, _colours(color, lineage, drawn))
     if format is Format.DOT:
         write_text(dot, output, format)
         return
@@ -63,6 +62,8 @@ def draw(
 
 
 def _colours(choice: str | None, lineage: Lineage, module: Module) -> Colours | None:
+    """What `--color` asks for: a key for each node, of which each value gets a tint."""
+
     def kernel_of(node: Node) -> object:
         placements = lineage.placements_of(node)
         return placements[0] if len(placements) == 1 else None

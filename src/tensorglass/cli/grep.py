@@ -1,23 +1,23 @@
-"""`tensorglass grep`."""
+"""`tensorglass grep`: searching programs for a pattern."""
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import click
 
-from tensorglass.cli.console import ERROR, FAILED, complain, json_option, module_option, read_modules, write_json
+from tensorglass.cli.console import ERROR, FAILED, complain, json_option, module_option, read_chosen_modules, write_json
 from tensorglass.compiler import STAGES, Compilation
 from tensorglass.explore.stages import shown_stage
-from tensorglass.formats.files import Choice, NotAProgram, choose
+from tensorglass.formats.files import Choice, NotAProgram
 from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
-from tensorglass.ir.types import UNKNOWN
+from tensorglass.ir.types import UNKNOWN, Type
 from tensorglass.matching.faults import brief
 from tensorglass.matching.matches import Match, find
 from tensorglass.matching.nearest import GROUPS_SHOWN, Misses, MissGroup
@@ -52,31 +52,52 @@ def grep(
 
     It searches every computation of every module, and all the programs in a folder.
     """
-    parsed, errors = parse(pattern), list[Error]()
-    misses, records, counts = Misses(parsed), [], dict[str, int]()
+    parsed = parse(pattern)
+    misses = Misses(parsed)
+    errors: list[Error] = []
+    records = []
+    counts: dict[str, int] = {}
     for name, found in _modules(files, module, stage, errors):
-        matches, origins = find(parsed, found), SourceMap(found)
+        matches = find(parsed, found)
+        sources = SourceMap(found)
         counts[name] = counts.get(name, 0) + len(matches)
         if why:
             misses.search(found, matches)
-        if as_json and not count:
-            records += [_record(match, name, found, origins) for match in matches]
-        elif matches and not count:
-            click.echo("\n".join(_line(match, name, origins) for match in matches))
+        if count:
+            continue
+        if as_json:
+            records += [_record(match, name, found, sources) for match in matches]
+        elif matches:
+            click.echo("\n".join(_line(match, name, sources) for match in matches))
+
+    has_matches = any(counts.values())
     if as_json:
-        nearest = [_miss_record(group) for group in misses.ranked()[:GROUPS_SHOWN]]
-        write_json({"counts": counts} | ({} if count else {"matches": records}) | ({"misses": nearest} if why else {}))
+        report: dict[str, Any] = {"counts": counts}
+        if not count:
+            report["matches"] = records
+        if why:
+            report["misses"] = [_miss_record(group) for group in misses.ranked()[:GROUPS_SHOWN]]
+        write_json(report)
     else:
-        is_one = len(files) == 1 and not os.path.isdir(files[0])
-        for name, number in counts.items() if count else ():
-            click.echo(number if is_one else f"{printable(name)}:{number}")
+        if count:
+            _write_counts(counts, files)
         if why and counts:
-            click.echo("\n" * (any(counts.values()) and not count) + str(misses), err=count)
-    context.exit(ERROR if errors else 0 if any(counts.values()) else FAILED)
+            if has_matches and not count:
+                click.echo()
+            click.echo(str(misses), err=count)
+    if errors:
+        context.exit(ERROR)
+    context.exit(0 if has_matches else FAILED)
+
+
+def _write_counts(counts: Mapping[str, int], paths: Sequence[str]) -> None:
+    is_one_file = len(paths) == 1 and not os.path.isdir(paths[0])
+    for name, number in counts.items():
+        click.echo(number if is_one_file else f"{printable(name)}:{number}")
 
 
 def _modules(paths: Sequence[str], choice: Choice, stage: str, errors: list[Error]) -> Iterator[tuple[str, Module]]:
-    """One that cannot be read is reported, and does not stop the search."""
+    """Each module to search, with its file's name. One that cannot be read is reported and added to `errors`."""
 
     def report(error: Error) -> None:
         complain(error)
@@ -84,23 +105,23 @@ def _modules(paths: Sequence[str], choice: Choice, stage: str, errors: list[Erro
 
     for file, is_named in _files(paths):
         try:
-            found, name = read_modules(file)
-            modules = [x.module for x in found] if choice is None else [choose(found, choice, name)]
+            modules, name = read_chosen_modules(file, choice)
         except Error as error:
             if is_named or not isinstance(error, NotAProgram):
                 report(error)
             continue
         for module in modules:
+            if isinstance(module, Error):
+                report(module)
+                continue
             try:
-                if isinstance(module, Error):
-                    raise module
                 yield name, shown_stage(Compilation(with_foreign_types(module)), stage)
             except Error as error:
                 report(error)
 
 
 def _files(paths: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Each, and whether the user named it."""
+    """Each file to search, and whether the user named it. Hidden folders are skipped."""
     for path in paths:
         if not os.path.isdir(path):
             yield path, True
@@ -110,32 +131,38 @@ def _files(paths: Sequence[str]) -> Iterator[tuple[str, bool]]:
             yield from ((file, False) for file in inside if os.path.isfile(file))
 
 
-_type_text = lru_cache(4096)(lambda type: "" if type is UNKNOWN else f": {str(type)[:200]}")
+@lru_cache(4096)
+def _type_text(type: Type) -> str:
+    return "" if type is UNKNOWN else f": {str(type)[:200]}"
 
 
 def _node_text(node: Node) -> str:
-    inside = [brief(operand) for operand in node.operands[:_OPERANDS_SHOWN]] + ["..."] * (
-        len(node.operands) > _OPERANDS_SHOWN
-    )
-    if node.op == "parameter" or (node.op == "constant" and getattr(node.attributes["value"], "size", 0) == 1):
-        inside = [str(node.attributes["number" if node.op == "parameter" else "value"])]
+    if node.op == "parameter":
+        inside = [str(node.attributes["number"])]
+    elif node.op == "constant" and getattr(node.attributes["value"], "size", 0) == 1:
+        inside = [str(node.attributes["value"])]
+    else:
+        inside = [brief(operand) for operand in node.operands[:_OPERANDS_SHOWN]]
+        if len(node.operands) > _OPERANDS_SHOWN:
+            inside.append("...")
     return f"{brief(node)}{_type_text(node.type)} = {node.op}({', '.join(inside)})"
 
 
-def _line(match: Match, file: str, origins: SourceMap) -> str:
-    node, origin = match.node, origins.of(match.node)
+def _line(match: Match, file: str, sources: SourceMap) -> str:
+    node = match.node
+    source = sources.of(node)
     place = f"{node.location.without_column()}:" if node.location else f"{file}:"
     captures = "".join([f"  ${name}={brief(value)}" for name, value in match.captures.items()])
-    pieces = place, " " + _node_text(node), captures, f"  from {origin}" if origin else ""
+    pieces = place, " " + _node_text(node), captures, f"  from {source}" if source else ""
     if not sys.stdout.isatty():
         return printable("".join(pieces))
-    return "".join(
-        click.style(printable(x), fg=y) for x, y in zip(pieces, ("magenta", None, "green", "cyan"), strict=True)
-    )
+    colours = "magenta", None, "green", "cyan"
+    return "".join(click.style(printable(piece), fg=colour) for piece, colour in zip(pieces, colours, strict=True))
 
 
-def _record(match: Match, file: str, module: Module, origins: SourceMap) -> dict[str, Any]:
-    node, origin = match.node, origins.of(match.node)
+def _record(match: Match, file: str, module: Module, sources: SourceMap) -> dict[str, Any]:
+    node = match.node
+    source = sources.of(node)
     return {
         "file": file,
         "line": (node.location.line or None) if node.location else None,
@@ -145,7 +172,7 @@ def _record(match: Match, file: str, module: Module, origins: SourceMap) -> dict
         "op": node.op,
         "type": None if node.type is UNKNOWN else str(node.type),
         "captures": {name: brief(value) for name, value in match.captures.items()},
-        "source": origin and str(origin),
+        "source": source and str(source),
     }
 
 

@@ -1,4 +1,4 @@
-"""The options with which `run`, `bisect` and `reduce` are given a call, and those that name rules."""
+"""The options that several commands share for giving a program its inputs, and for loading a user's rules."""
 
 import linecache
 import runpy
@@ -16,25 +16,32 @@ from tensorglass.ir.locations import Location, printable
 from tensorglass.matching.rules import Rule, permitted
 from tensorglass.runtime.signature import Call, Signature
 
+NOT_RUN = "not run, since it is unsafe; --fast-math allows it"
+
 inputs_option = click.option("--inputs", metavar="X.npz", help="By default, seeded random ones.")
 rules_option = click.option("--rules", "scripts", metavar="RULES.py", multiple=True, help="Your own, as for compile.")
 fast_math_option = click.option("--fast-math", is_flag=True, help="Also run unsafe rules.")
 
 
 def call_for(signature: Signature, inputs: str | None, sizes: Mapping[str, int]) -> Call:
+    """The call that `--inputs` gives or, without it, one with seeded random inputs of the sizes of `--size`."""
     if inputs and sizes:
         raise click.UsageError("--size is for random inputs; with --inputs, their shapes give the sizes")
     return samples.read_inputs(inputs, signature) if inputs else samples.random_inputs(signature, sizes)
 
 
 def rules_in(scripts: Sequence[str]) -> list[Rule]:
+    """The rules that some Python files define, in order."""
     return [rule for script in scripts for rule in _load_rules(script)]
 
 
 def rules_to_run(scripts: Sequence[str], fast_math: bool) -> Sequence[Rule]:
-    allowed = permitted(rules := rules_in(scripts), fast_math)
-    for rule in (rule for rule in rules if rule not in allowed):
-        click.echo(printable(f"{rule.name}: not run, since it is unsafe; --fast-math allows it"), err=True)
+    """The rules of `--rules` that may run. Each unsafe one that is left out is named on standard error."""
+    rules = rules_in(scripts)
+    allowed = permitted(rules, fast_math)
+    for rule in rules:
+        if rule not in allowed:
+            click.echo(printable(f"{rule.name}: {NOT_RUN}"), err=True)
     return allowed
 
 
@@ -48,14 +55,15 @@ def _load_rules(script: str) -> Sequence[Rule]:
         names = runpy.run_path(script, run_name="rules")
     except Error as error:
         line = line_of(error, place)
-        is_elsewhere = error.location and error.location.file != script
-        raise Error(
-            error.message, error.location or line, [*error.notes, *[f"in {line}"] * bool(is_elsewhere)]
-        ) from None
+        notes = list(error.notes)
+        if error.location and error.location.file != script:
+            notes.append(f"in {line}")
+        raise Error(error.message, error.location or line, notes) from None
     except SyntaxError as error:
         raise Error(f"SyntaxError: {error.msg}", place._replace(line=error.lineno or 0)) from None
     except Exception as error:
         raise Error(f"{type(error).__name__}: {error}", line_of(error, place)) from None
-    if not (rules := list(dict.fromkeys(value for value in names.values() if isinstance(value, Rule)))):
+    rules = list(dict.fromkeys(value for value in names.values() if isinstance(value, Rule)))
+    if not rules:
         raise Error("there is no rule here; the decorator tensorglass.rule makes one", Location(script))
     return rules

@@ -1,4 +1,4 @@
-"""`tensorglass reduce`."""
+"""`tensorglass reduce`: test-case reduction of a failing program."""
 
 import os
 import re
@@ -31,7 +31,7 @@ from tensorglass.passes.rewrite import typed_if_possible
 from tensorglass.runtime.signature import Signature
 
 
-def _compiled(context: click.Context, option: click.Parameter, text: str | None) -> re.Pattern[str] | None:
+def _parse_regex(context: click.Context, option: click.Parameter, text: str | None) -> re.Pattern[str] | None:
     try:
         return None if text is None else re.compile(text)
     except re.error as error:
@@ -51,7 +51,7 @@ def _compiled(context: click.Context, option: click.Parameter, text: str | None)
 @fast_math_option
 @click.option("--backend", type=click.Choice(BACKENDS), default="cpu", show_default=True)
 @threads_option
-@click.option("--match", "pattern", metavar="REGEX", callback=_compiled, help="What a failing COMMAND prints.")
+@click.option("--match", "pattern", metavar="REGEX", callback=_parse_regex, help="What a failing COMMAND prints.")
 @click.option(
     "--timeout", type=click.FloatRange(0, 1e6, True), default=600, show_default=True, help="In seconds, for one try."
 )
@@ -82,34 +82,40 @@ def reduce(
         raise click.UsageError("--match is for a command, and --rules for when there is none")
     path = Path(output)
     format = format_for(path, [Format.HLO, Format.TG])
-    arrays = Path(f"{output}.npz") if format is Format.HLO else None
-    files = [str(x) for x in (path, arrays) if x]
+    inputs_path = Path(f"{output}.npz") if format is Format.HLO else None
+    files = [str(path), str(inputs_path)] if inputs_path else [str(path)]
     check_outputs(files, file, [inputs, *scripts, *filter(os.path.isfile, command)], prints=as_json)
-    if arrays:
-        format_for(arrays, [Format.NPZ])
+    if inputs_path:
+        format_for(inputs_path, [Format.NPZ])
+
     options = {"threads": threads, "rules": rules_to_run(scripts, fast_math), "fast_math": fast_math}
     failure: Failure = CommandFailure(command, path.name, pattern) if command else OurFailure(backend, options)
     program = typed_if_possible(read_module(file, module)).pruned()
     program_format(program, path, format)  # not every program can be written as HLO
     start = Reproducer(program, call_for(Signature(program), inputs, sizes).arguments)
-    start = (with_fixed_sizes(start) or start) if arrays else start  # HLO has no symbolic ones
+    if format is Format.HLO:
+        start = with_fixed_sizes(start) or start  # HLO has no symbolic sizes
     reduction = Reduction(start, failure, timeout, _show_progress)
     if not reduction.description:
         click.echo("it does not fail, so there is nothing to reduce", err=True)
         context.exit(FAILED)
-    start.write(path, arrays)  # so that a place that cannot be written to is found at once
+    start.write(path, inputs_path)  # so that a place that cannot be written to is found at once
     with suppress(KeyboardInterrupt):  # the smallest so far is worth having
         reduction.run()
-    (case := reduction.case).write(path, arrays)
+    smallest = reduction.case
+    smallest.write(path, inputs_path)
+
     if as_json:
-        nodes = {"nodes_before": start.size, "nodes_after": case.size}
-        return write_json({"failure": reduction.description, **nodes, "trials": reduction.trials, "files": files})
+        nodes = {"nodes_before": start.size, "nodes_after": smallest.size}
+        write_json({"failure": reduction.description, **nodes, "trials": reduction.trials, "files": files})
+        return
     _show_progress(None)
     click.echo(printable(reduction.description), err=True)
-    sizes_text = f"from {counted(start.size, 'node')} to {case.size}, in {counted(reduction.trials, 'trial')}"
-    return click.echo(printable(f"{sizes_text}: {' and '.join(files)}"), err=True)
+    summary = f"from {counted(start.size, 'node')} to {smallest.size}, in {counted(reduction.trials, 'trial')}"
+    click.echo(printable(f"{summary}: {' and '.join(files)}"), err=True)
 
 
 def _show_progress(case: Reproducer | None) -> None:
+    """Overwrite the terminal's last line with the size of a case, or clear it for None."""
     if sys.stderr.isatty():
         click.echo("\r\x1b[K" + (counted(case.size, "node") if case else ""), nl=False, err=True)

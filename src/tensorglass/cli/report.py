@@ -1,4 +1,4 @@
-"""`tensorglass report`."""
+"""`tensorglass report`: one HTML page about a program."""
 
 import click
 

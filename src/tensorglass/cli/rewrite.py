@@ -1,6 +1,6 @@
-"""`tensorglass rewrite`."""
+"""`tensorglass rewrite`: applying rules to a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from tensorglass.cli.console import (
     write_json,
     write_text,
 )
-from tensorglass.cli.options import fast_math_option, rules_in
+from tensorglass.cli.options import NOT_RUN, fast_math_option, rules_in
 from tensorglass.cli.outputs import check_outputs, is_same_file
 from tensorglass.explore.rule_check.checking import check_firings
 from tensorglass.formats.files import Choice, choose, is_hlo
@@ -24,6 +24,7 @@ from tensorglass.formats.writing import Format, format_for, program_format, prog
 from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.matching.nearest import explain
+from tensorglass.matching.rules import Rule
 from tensorglass.passes import rewrite as rewrite_pass
 from tensorglass.passes.rules.simplify import GENERAL_RULES
 
@@ -69,26 +70,40 @@ def rewrite(
     before = rewrite_pass.typed(original)
     result = rewrite_pass.rewrite(before, rules or None, fast_math=fast_math, once=once)
     fired = [rule for rule in rules or GENERAL_RULES if result.counts.get(rule.name)]
-    known = replace(before, functions={**before.functions, **result.module.functions})
-    for rule in fired if check else ():
-        verdict = check_firings(rule, ((x.before, x.after, known) for x in result._steps if x.rule is rule))
-        click.echo(str(verdict), err=True)
-        if not verdict:
-            context.exit(FAILED)
+    if check and not _keep_their_labels(fired, before, result):
+        context.exit(FAILED)
     write(result.module)
     if as_json:
         write_json({"counts": dict(result.counts)})
-    for rule in () if as_json else rules or fired:
-        count = result.counts.get(rule.name, "not run, since it is unsafe; --fast-math allows it")
+    else:
+        _write_counts(rules or fired, result.counts, before, why)
+
+
+def _keep_their_labels(rules: Sequence[Rule], before: Module, result: rewrite_pass.Rewritten) -> bool:
+    """Check the firings of each rule and print the verdict, stopping at the first rule that fails."""
+    # A firing may refer to functions of either module.
+    both = replace(before, functions={**before.functions, **result.module.functions})
+    for rule in rules:
+        firings = ((step.before, step.after, both) for step in result._steps if step.rule is rule)
+        verdict = check_firings(rule, firings)
+        click.echo(str(verdict), err=True)
+        if not verdict:
+            return False
+    return True
+
+
+def _write_counts(rules: Sequence[Rule], counts: Mapping[str, int], before: Module, why: bool) -> None:
+    if not rules:
+        click.echo("no rule fired", err=True)
+    for rule in rules:
+        count = counts.get(rule.name, NOT_RUN)
         click.echo(printable(f"{rule.name}: {count}"), err=True)
         if why and count == 0:
             click.echo(explain(rule, before) + "\n", err=True)
-    if not (as_json or rules or fired):
-        click.echo("no rule fired", err=True)
 
 
 def _open(file: str, choice: Choice, output: str) -> tuple[Module, Callable[[Module], None]]:
-    """Read the module. Also returns a function that writes the result to another file, or prints it."""
+    """The module to rewrite, and a function that writes the result to another file or prints it."""
     if output != "-":
         format_for(output, [Format.TG, Format.HLO])  # reading may take long
     module = read_module(file, choice)
@@ -97,7 +112,7 @@ def _open(file: str, choice: Choice, output: str) -> tuple[Module, Callable[[Mod
 
 
 def _open_in_place(file: str, choice: Choice) -> tuple[Module, Callable[[Module], None]]:
-    """Read the module. Also returns a function that puts the result in its place."""
+    """The module to rewrite, and a function that puts the result in its place in the file."""
     edited = EditedFile(file)
     modules, name = read_modules(file)
     module = choose(modules, choice, name)

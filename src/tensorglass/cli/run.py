@@ -1,4 +1,4 @@
-"""`tensorglass run`."""
+"""`tensorglass run`: running a program, and verifying or profiling it."""
 
 import math
 from dataclasses import asdict
@@ -79,21 +79,32 @@ def run(
         report["verification"] = _verdict(result, expected, bound_of(compilation))
     if profile:
         report["profile"] = asdict(profiles.profile(executions))
-    (write_json if as_json else _write_report)(report)
+    if as_json:
+        write_json(report)
+    else:
+        _write_report(report)
     context.exit(FAILED if verify and not report["verification"]["passed"] else 0)
 
 
 def _describe(result: Array) -> dict[str, str]:
-    first = result.reshape(-1)[:_VALUES_SHOWN]
+    """The type and the first few values of one output."""
+    first = result.reshape(-1)[:_VALUES_SHOWN].tolist()
     dtype = dtypes.FROM_NUMPY[result.dtype]
-    values = [f"{x:.6g}" if dtype.kind in Kind.INEXACT else str(x).lower() for x in first.tolist()]
-    preview = ", ".join(values + ["..."] * (result.size > _VALUES_SHOWN))
-    return {"type": str(TensorType(dtype, result.shape)), "preview": preview}
+    values = [f"{value:.6g}" if dtype.kind in Kind.INEXACT else str(value).lower() for value in first]
+    if result.size > _VALUES_SHOWN:
+        values.append("...")
+    return {"type": str(TensorType(dtype, result.shape)), "preview": ", ".join(values)}
 
 
 def _verdict(actual: Any, expected: Any, bound: float) -> dict[str, Any]:
-    comparisons, coverage = compare_all(actual, expected, bound), coverage_of(expected)
-    failures = [{"output": number, "reason": x.complaint} for number, x in enumerate(comparisons) if x.complaint]
+    """The outcome of `--verify`. It does not pass if there was no finite value to compare."""
+    comparisons = compare_all(actual, expected, bound)
+    coverage = coverage_of(expected)
+    failures = [
+        {"output": number, "reason": comparison.complaint}
+        for number, comparison in enumerate(comparisons)
+        if comparison.complaint
+    ]
     largest = max((comparison.error for comparison in comparisons), default=0.0)
     return {
         "passed": not failures and not coverage.is_vacuous,
@@ -107,7 +118,7 @@ def _verdict(actual: Any, expected: Any, bound: float) -> dict[str, Any]:
 def _write_report(report: dict[str, Any]) -> None:
     if report["sizes"]:
         click.echo("with " + ", ".join(f"{name}={size}" for name, size in report["sizes"].items()))
-    rows = [(str(number), x["type"], x["preview"]) for number, x in enumerate(report["outputs"])]
+    rows = [(str(number), output["type"], output["preview"]) for number, output in enumerate(report["outputs"])]
     write_table([" output", "type", "values"], rows)
     if profile := report.get("profile"):
         _write_profile(profile)
@@ -116,27 +127,27 @@ def _write_report(report: dict[str, Any]) -> None:
 
 
 def _write_profile(profile: dict[str, Any]) -> None:
-    def row(entry: dict[str, Any]) -> list[str]:
-        sources, more = "".join(map(without_folder, entry["sources"][:1])), len(entry["sources"]) - 1
-        times = [
-            f"{entry['seconds'] * 1e6:.1f}",
-            f"{entry['seconds'] / (total or 1):.1%}",
-            str(entry["calls"]),
-        ]
-        return [
-            *times,
-            entry["kernel"] + (f", by {entry['library']}" if entry["library"] else ""),
-            sources + f" and {more} more" * (more > 0),
-            entry["result"],
-            " ".join(entry["ops"]),
-        ]
-
     kernels = profile["kernels"]
-    total, calls = (sum(entry[key] for entry in kernels) for key in ("seconds", "calls"))
+    total = sum(entry["seconds"] for entry in kernels)
+    calls = sum(entry["calls"] for entry in kernels)
     click.echo()
-    write_table([" us", " share", " calls", "kernel", "source", "result", "ops"], map(row, kernels))
+    rows = [_profile_row(entry, total) for entry in kernels]
+    write_table([" us", " share", " calls", "kernel", "source", "result", "ops"], rows)
     arena = f"{profile['arena_bytes']:,} bytes of arena"
     click.echo(f"total: {total * 1e3:.3f} ms in {calls} launches, with {arena} and threads={profile['threads']}")
+
+
+def _profile_row(entry: dict[str, Any], total_seconds: float) -> list[str]:
+    microseconds = f"{entry['seconds'] * 1e6:.1f}"
+    share = f"{entry['seconds'] / (total_seconds or 1):.1%}"
+    kernel = entry["kernel"]
+    if entry["library"]:
+        kernel += f", by {entry['library']}"
+    sources = entry["sources"]
+    source = without_folder(sources[0]) if sources else ""
+    if len(sources) > 1:
+        source += f" and {len(sources) - 1} more"
+    return [microseconds, share, str(entry["calls"]), kernel, source, entry["result"], " ".join(entry["ops"])]
 
 
 def _write_verdict(verdict: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`tensorglass show`."""
+"""`tensorglass show`: a program's text at any stage, down to assembly."""
 
 import click
 
@@ -30,13 +30,14 @@ def show(
     if format in ("llvm", "asm") and stage not in (None, "kernels"):
         raise click.UsageError(f"--format {format} is made from the stage kernels, not from {stage}")
     compilation = Compilation(with_foreign_types(read_module(file, module)), options_for(backend, threads=threads))
+    stage = stage or "input"
     match format:
         case "text":
-            text = stage_text(compilation, stage or "input", constants=constants)
+            text = stage_text(compilation, stage, constants=constants)
         case "hlo":
-            text = stage_hlo(compilation, stage or "input")
+            text = stage_hlo(compilation, stage)
         case "tree":
-            text = tree_text(shown_stage(compilation, stage or "input"))
+            text = tree_text(shown_stage(compilation, stage))
         case "llvm":
             text = compilation.assembly.text
         case _:

@@ -1,4 +1,4 @@
-"""`tensorglass stats`."""
+"""`tensorglass stats`: tables of a program's work and memory."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -24,7 +24,7 @@ from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable, without_folder
 from tensorglass.ir.units import in_bytes, in_flops
 
-_NUMBERS = {
+_NUMBER_FORMATS = {
     "flops": in_flops,
     "bytes": in_bytes,
     "runs": "{:,}".format,
@@ -94,13 +94,13 @@ def _section(title: str, records: Sequence[dict[str, Any]], columns: str) -> Non
     keys = [key for key in columns.split() if any(record[key] is not None for record in records)]
     click.secho(f"\n{printable(title)}", bold=True)
     # A leading space aligns a column to the right.
-    headings = [f" {key}" if key in _NUMBERS else key for key in keys]
+    headings = [f" {key}" if key in _NUMBER_FORMATS else key for key in keys]
     write_table(headings, ([_cell(key, record[key]) for key in keys] for record in records))
 
 
 def _cell(key: str, value: Any) -> str:
     if isinstance(value, int):
-        return str(_NUMBERS[key](value))
+        return str(_NUMBER_FORMATS[key](value))
     if not value:
         return ""
     if key == "node":

@@ -1,4 +1,4 @@
-"""`tensorglass why`."""
+"""`tensorglass why`: the provenance of a node, and the reasons behind fusion."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -32,10 +32,15 @@ _MOST_LISTED = 6
 
 @dataclass
 class _Answer:
+    """All that was found out about the one or two nodes, before it is written as text or as JSON."""
+
     stories: Sequence[reasons.Story]
     histories: Sequence[History | None]
+    """For each node, what XLA's passes did to it, if FILE is a folder of dumps."""
     verdict: reasons.Verdict | None
+    """Whether two nodes are fused, and why not."""
     obstacle: str | None = None
+    """Why the program could not be compiled, if it could not."""
 
 
 @click.command()
@@ -61,7 +66,8 @@ def why(
 
     FILE may be a folder of XLA's dumps, one for each pass. A node is a name, or function/name.
     """
-    wanted, ruler = [node] if other is None else [node, other], Ruler(sizes)
+    wanted = [node] if other is None else [node, other]
+    ruler = Ruler(sizes)
     if os.path.isdir(file):
         answer = _from_a_folder(file, wanted, module, ruler)
     else:
@@ -70,9 +76,8 @@ def why(
     if as_json:
         pairs = zip(answer.stories, answer.histories, strict=True)
         nodes = [asdict(story) | {"xla": history and asdict(history)} for story, history in pairs]
-        write_json(
-            {"nodes": nodes, "fusion": answer.verdict and asdict(answer.verdict), "not_compiled": answer.obstacle}
-        )
+        fusion = answer.verdict and asdict(answer.verdict)
+        write_json({"nodes": nodes, "fusion": fusion, "not_compiled": answer.obstacle})
     else:
         click.echo("\n".join(map(printable, _lines(answer))).rstrip())
 
@@ -87,12 +92,12 @@ def _from_a_program(lineage: Lineage, wanted: Sequence[str], ruler: Ruler) -> _A
 
 
 def _from_a_folder(folder: str, wanted: Sequence[str], module: Choice, ruler: Ruler) -> _Answer:
-    """This is about XLA's work alone, so nothing is compiled."""
+    """The answer from XLA's dumps of each pass. It is about XLA's work alone, so nothing is compiled."""
     found = trace(folder, wanted, module)
     files = [found.last_common_file or history.last_file for history in found.histories]
     lineages = {file: Lineage(read_module(file, None)) for file in dict.fromkeys(files)}
     verify_sizes(ruler.given, [lineage.module for lineage in lineages.values()])
-    stories = [reasons.story(lineages[x], name, compiles=False) for x, name in zip(files, wanted, strict=True)]
+    stories = [reasons.story(lineages[file], name, compiles=False) for file, name in zip(files, wanted, strict=True)]
     if len(wanted) == 1 or not found.last_common_file:
         return _Answer(stories, found.histories, None)
     verdict = reasons.verdict(lineages[files[0]], wanted[0], wanted[1], ruler, compiles=False)
@@ -101,17 +106,22 @@ def _from_a_folder(folder: str, wanted: Sequence[str], module: Choice, ruler: Ru
 
 def _lines(answer: _Answer) -> Iterator[str]:
     for story, history in zip(answer.stories, answer.histories, strict=True):
-        yield from (*_story(story), *(_history(history) if history else ()), *_ours(story.tensorglass), "")
+        yield from _story_lines(story)
+        if history:
+            yield from _history_lines(history)
+        if story.tensorglass:
+            yield from _outcome_lines(story.tensorglass)
+        yield ""
     if verdict := answer.verdict:
-        yield from _in_the_dump(verdict, is_from_a_folder=any(answer.histories))
-        yield from _in_ours(verdict)
+        yield from _dump_verdict_lines(verdict, is_from_a_folder=any(answer.histories))
+        yield from _our_verdict_lines(verdict)
     elif len(answer.stories) > 1:
         yield "no dump has both: one is gone before the other exists"
     if answer.obstacle:
         yield f"tensorglass did not compile this program: {answer.obstacle}"
 
 
-def _story(story: reasons.Story) -> Iterator[str]:
+def _story_lines(story: reasons.Story) -> Iterator[str]:
     yield story.text
     yield f"  in @{story.function}" + (f", at {story.location}" if story.location else "")
     if story.source and not f"{story.location}:".startswith(f"{story.source}:"):
@@ -122,7 +132,7 @@ def _story(story: reasons.Story) -> Iterator[str]:
         yield f"  in the dump, it is inside the fusion %{story.dump_fusion}"
 
 
-def _history(history: History) -> Iterator[str]:
+def _history_lines(history: History) -> Iterator[str]:
     if history.is_original:
         yield "  XLA: it is already in the earliest dump"
     elif history.first_pass:
@@ -138,9 +148,7 @@ def _history(history: History) -> Iterator[str]:
         yield f"    last in {PurePath(history.last_file).name}"
 
 
-def _ours(ours: reasons.Outcome | None) -> Iterator[str]:
-    if not ours:
-        return
+def _outcome_lines(ours: reasons.Outcome) -> Iterator[str]:
     yield "  in tensorglass's own compiler:"
     yield f"    rules: {', '.join(ours.rules) or 'none touched it'}"
     for step in ours.became[:_MOST_LISTED]:
@@ -149,13 +157,12 @@ def _ours(ours: reasons.Outcome | None) -> Iterator[str]:
         fate = "writes it to memory" if kernel["stored"] else "computes it without storing it"
         yield f"    kernel: @{kernel['kernel']}, which {fate}"
         yield f"      schedule: {kernel['schedule']}"
-    if more := max(0, len(ours.kernels) - _MOST_LISTED):
-        yield f"    and {counted(more, 'more kernel')}"
+    yield from _unlisted(ours.kernels, "kernel")
     if not ours.kernels:
         yield f"    kernel: none, since {ours.fate}"
 
 
-def _in_the_dump(verdict: reasons.Verdict, is_from_a_folder: bool) -> Iterator[str]:
+def _dump_verdict_lines(verdict: reasons.Verdict, is_from_a_folder: bool) -> Iterator[str]:
     place = "in the last dump that has both" if is_from_a_folder else "in the dump"
     if verdict.fused_in_dump:
         yield f"{place}, they are in one fusion"
@@ -167,16 +174,21 @@ def _in_the_dump(verdict: reasons.Verdict, is_from_a_folder: bool) -> Iterator[s
         yield f"{place}, nothing is fused yet"
 
 
-def _in_ours(verdict: reasons.Verdict) -> Iterator[str]:
+def _our_verdict_lines(verdict: reasons.Verdict) -> Iterator[str]:
     if verdict.fused:
         yield f"tensorglass fuses them, in {', '.join(f'@{kernel}' for kernel in verdict.kernels[:_MOST_LISTED])}"
     elif verdict.fused is not None:
         yield f"tensorglass does not fuse them: {verdict.reason}"
     if verdict.bytes:
         sizes = ", ".join(f"{name}={size}" for name, size in verdict.sizes.items())
-        yield f"  that costs {in_bytes(verdict.bytes)} of memory traffic" + f", if {sizes}" * bool(sizes)
+        assumption = f", if {sizes}" if sizes else ""
+        yield f"  that costs {in_bytes(verdict.bytes)} of memory traffic{assumption}"
     for tensor in verdict.tensors[:_MOST_LISTED]:
         fate = "is written and read again" if tensor["written"] else "is read again, and must be written anyway"
         yield f"    %{tensor['node']}, of {in_bytes(tensor['read'])}, {fate}"
-    if more := max(0, len(verdict.tensors) - _MOST_LISTED):
-        yield f"    and {counted(more, 'more tensor')}"
+    yield from _unlisted(verdict.tensors, "tensor")
+
+
+def _unlisted(items: Sequence[object], noun: str) -> Iterator[str]:
+    if len(items) > _MOST_LISTED:
+        yield f"    and {counted(len(items) - _MOST_LISTED, f'more {noun}')}"

@@ -1,4 +1,4 @@
-"""The graphs of lazy tensors, and the programs for them. Graphs that differ only in data share a program."""
+"""Compiling the graph of a lazy tensor. Its data become parameters, so graphs of one structure share a program."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,31 +20,39 @@ DATA, TRACED = "data", "traced"
 
 
 def data_node(array: Array, location: Location | None) -> Node:
+    """The leaf that holds an array."""
     type = TensorType(dtypes.FROM_NUMPY[array.dtype], array.shape)
     return Node(DATA, (), {"value": array}, type, location=location)
 
 
 def function_for(result: Node, first: Sequence[Node] = ()) -> tuple[Function, list[Node]]:
-    """A function of `first` and then of the other leaves, and those others."""
+    """The function that computes `result`, and the leaves that are its parameters after those of `first`."""
     nodes = list(post_order([result], set(first)))
     leaves = [node for node in nodes if node.op in (DATA, TRACED)]
     body = Body((), [node for node in nodes if node.op not in (DATA, TRACED)], result, result.location)
     function = body.function("main", [*first, *leaves], is_typed=True)
-    numbered = function.mapped(lambda x: replace(x, name=f"x{x.attributes['number']}") if x.op == "parameter" else x)
-    return numbered, leaves
+    return function.mapped(_named_by_number), leaves
+
+
+def _named_by_number(node: Node) -> Node:
+    return replace(node, name=f"x{node.attributes['number']}") if node.op == "parameter" else node
 
 
 def module_for(function: Function) -> Module:
+    """A module with this entry, and with the functions that its nodes enclose, such as combiners."""
     return adopt_enclosed(Module("main", {function.name: function}, function.name))
 
 
 @dataclass(frozen=True)
 class _Graph:
+    """A function as a key of the cache of programs, which compares by structure alone."""
+
     structure: Hashable
     function: Function = field(compare=False)
 
 
 def program_for(function: Function) -> Program:
+    """The compiled program of a function, which is shared with recent ones of the same structure."""
     return _compiled(_Graph(structure_of(function), function))
 
 

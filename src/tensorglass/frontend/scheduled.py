@@ -1,4 +1,4 @@
-"""The kernels that a lazy tensor would run, for looking at."""
+"""Descriptions of the kernels that a lazy tensor would run: their loads, their stores and their loops."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ from tensorglass.tracing import graph
 
 @dataclass(frozen=True)
 class Access:
+    """A load or a store: a buffer, and the strided views through which a kernel indexes it."""
+
     buffer: str
     views: tuple[View, ...]
     """From memory outwards: there are several only where a reshape cannot be written with strides."""
@@ -25,9 +27,11 @@ class Access:
 
 @dataclass(frozen=True, repr=False)
 class ScheduledKernel:
+    """One kernel of a lazy tensor, both as an expression tree and as loops."""
+
     name: str
     tree: Node
-    """From its stores down to its loads."""
+    """Its expression, from its stores down to its loads."""
     loads: tuple[Access, ...]
     stores: tuple[Access, ...]
     loops: Kernel
@@ -40,38 +44,40 @@ class ScheduledKernel:
 
 
 def scheduled_kernels(compilation: Compilation) -> list[ScheduledKernel]:
-    fused, lowered = compilation.stage("fused"), compilation.stage("kernels")
-    pairs = ((a, b) for a, b in zip(fused.entry.nodes, lowered.entry.nodes, strict=True) if a.op == "fusion")
-    return [_describe(fusion, lowered.kernels[launch.attributes["kernel"].name], fused) for fusion, launch in pairs]
+    """The kernels of a program's entry, in the order of their launches."""
+    fused = compilation.stage("fused")
+    lowered = compilation.stage("kernels")
+    return [
+        _describe(node, lowered.kernels[launch.attributes["kernel"].name], fused)
+        for node, launch in zip(fused.entry.nodes, lowered.entry.nodes, strict=True)
+        if node.op == "fusion"
+    ]
 
 
 def _describe(fusion: Node, loops: Kernel, module: Module) -> ScheduledKernel:
     function = module.functions[fusion.attributes["calls"].name]
-    chains = _chains(function, leaders={names[0] for names in fusion.attributes["nests"]})
-    loads = {
-        node.name: [
-            Access(node.name, views) for views in dict.fromkeys(stack_of(node.tensor, x, module) for x in chains[node])
-        ]
-        for node in function.parameters
-    }
+    chains = _view_chains(function, leaders={names[0] for names in fusion.attributes["nests"]})
+    loads_of: dict[str, tuple[Access, ...]] = {}
+    for node in function.parameters:
+        stacks = dict.fromkeys(stack_of(node.tensor, chain, module) for chain in chains[node])
+        loads_of[node.name] = tuple(Access(node.name, views) for views in stacks)
 
-    def with_loads(node: Node) -> Node:
-        return (
-            replace(node, op="load", name="", attributes={"accesses": tuple(loads[node.name])})
-            if node.op == "parameter"
-            else node
-        )
+    def as_load(node: Node) -> Node:
+        if node.op != "parameter":
+            return node
+        return replace(node, op="load", name="", attributes={"accesses": loads_of[node.name]})
 
-    result = function.mapped(with_loads).result
+    result = function.mapped(as_load).result
     results = list(result.operands) if result.op == "tuple" else graph.unpack(result)
-    stores = [Access(node.name, (whole(node.shape),)) for node in results]
-    tree = graph.pack(
-        [Node("store", (x,), {"accesses": (access,)}, x.type) for x, access in zip(results, stores, strict=True)]
-    )
-    return ScheduledKernel(function.name, tree, tuple(x for each in loads.values() for x in each), tuple(stores), loops)
+    stores = tuple(Access(node.name, (whole(node.shape),)) for node in results)
+    store_nodes = [
+        Node("store", (node,), {"accesses": (access,)}, node.type) for node, access in zip(results, stores, strict=True)
+    ]
+    loads = tuple(access for accesses in loads_of.values() for access in accesses)
+    return ScheduledKernel(function.name, graph.pack(store_nodes), loads, stores, loops)
 
 
-def _chains(function: Function, leaders: set[str]) -> dict[Node, dict[tuple[Node, ...], None]]:
+def _view_chains(function: Function, leaders: set[str]) -> dict[Node, dict[tuple[Node, ...], None]]:
     """For each node, the sequences of views through which the loops of the kernel see it."""
     chains: defaultdict[Node, dict[tuple[Node, ...], None]] = defaultdict(dict)
     for node in reversed(function.nodes):

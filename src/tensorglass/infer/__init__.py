@@ -7,4 +7,9 @@ to `checker.py`. Any other is first inferred in the manner of Hindley and Milner
 - `solver.py` applies each constraint once enough is known, by way of `unification.py`;
 - `inference.py` does that for each function, callees first, and generalises what stays unknown;
 - `elaboration.py` monomorphises the generic functions, and expands surface ops to primitives.
+
+A call is checked too, when it is made:
+
+- `arguments.py` checks each argument against the type of its parameter, and converts it;
+- `shapes.py` solves for the symbolic sizes, from the shapes of the arguments.
 """

@@ -1,4 +1,4 @@
-"""From what a caller passes to the values of a program."""
+"""Checking a caller's arguments against the types of parameters, and converting them to a program's values."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,47 +17,53 @@ from tensorglass.ir.values import Data, Resident, as_contiguous, fold
 from tensorglass.tracing.surface import default_dtype
 
 _PYTHON_SCALARS = {bool: Kind.PRED, int: Kind.NUMBER, float: Kind.INEXACT, complex: Kind.COMPLEX}
+"""The kinds of dtype that each Python scalar may take on, since it has no dtype of its own."""
 _MOST_LISTED = 8
 _Item = tuple[str, Type, Any]
+"""A part of an argument: its name in errors, the type that it must have, and its value."""
 
 
 class Converter:
-    """Converts the arguments of one call, and notes the shapes that it meets."""
+    """A converter of the arguments of one call. It checks dtypes and ranks, and leaves extents to `SizeSolver`."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self.found: dict[tuple[Input, tuple[int, ...]], None] = {}
+        """Each tensor so far, with the shape that it was given, as an ordered set."""
         self._fields: dict[tuple[str, DataType], tuple[Type, ...]] = {}
 
     def value(self, name: str, parameter: Node, value: Any) -> Any:
-        self._name, self._location = name, parameter.location
+        """The argument for one parameter, with each array contiguous and in the machine's byte order."""
+        self._name = name
+        self._location = parameter.location
         if isinstance(parameter.type, TensorType):
             return self._array(name, parameter.type, value)
-        return fold((name, parameter.type, value), self._parts, self._whole, lambda item: (item[1], id(item[2])))
+        # Algebraic data may be deep, and may share its parts, so the walk is iterative and memoised.
+        return fold((name, parameter.type, value), self._children, self._assembled, lambda item: (item[1], id(item[2])))
 
-    def _parts(self, item: _Item) -> Sequence[_Item]:
+    def _children(self, item: _Item) -> Sequence[_Item]:
         name, type, value = item
         if isinstance(type, TupleType):
             if not isinstance(value, tuple | list) or len(value) != len(type.elements):
-                raise self._wrong(name, type, f"not a tuple of {len(type.elements)}")
-            return [(f"{name}.{n}", *pair) for n, pair in enumerate(zip(type.elements, value, strict=True))]
+                raise self._mismatch(name, type, f"not a tuple of {len(type.elements)}")
+            return _numbered(name, type.elements, value)
         if not isinstance(type, DataType):
             return ()
         fields = self._fields_of(name, type, value)
-        start = f"{self._name}.{value.constructor}"
-        return [(f"{start}.{n}", *pair) for n, pair in enumerate(zip(fields, value.fields, strict=True))]
+        return _numbered(f"{self._name}.{value.constructor}", fields, value.fields)
 
     def _fields_of(self, name: str, type: DataType, value: Any) -> tuple[Type, ...]:
         definition = self.module.types[type.name]
         if not isinstance(value, Data) or value.constructor not in definition.constructors:
-            raise self._wrong(name, type, f"not a Data of {' or '.join(definition.constructors)}")
-        if (key := (value.constructor, type)) not in self._fields:
+            raise self._mismatch(name, type, f"not a Data of {' or '.join(definition.constructors)}")
+        key = value.constructor, type
+        if key not in self._fields:
             self._fields[key] = definition.fields(*key)
         if len(value.fields) != len(self._fields[key]):
-            raise self._wrong(name, type, f"a {value.constructor} with {counted(len(value.fields), 'field')}")
+            raise self._mismatch(name, type, f"a {value.constructor} with {counted(len(value.fields), 'field')}")
         return self._fields[key]
 
-    def _whole(self, item: _Item, parts: list[Any]) -> Any:
+    def _assembled(self, item: _Item, parts: list[Any]) -> Any:
         name, type, value = item
         if isinstance(type, TensorType):
             return self._array(name, type, value)
@@ -66,32 +72,39 @@ class Converter:
     def _array(self, name: str, type: TensorType, value: Any) -> Any:
         wanted = type.dtype
         takes_dtype = wanted.kind in _PYTHON_SCALARS.get(value.__class__, ())
+        numpy_dtype = wanted.numpy if takes_dtype else None
         try:
-            array = value if isinstance(value, Resident) else np.asarray(value, wanted.numpy if takes_dtype else None)
+            array = value if isinstance(value, Resident) else np.asarray(value, numpy_dtype)
         except (ValueError, TypeError, OverflowError) as error:
-            raise self._wrong(name, type, f"something else: {error}") from None
+            raise self._mismatch(name, type, f"something else: {error}") from None
         dtype = dtypes.FROM_NUMPY.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
         if dtype is None:
-            raise self._wrong(name, type, f"of type {value.__class__.__name__}, not numbers")
+            raise self._mismatch(name, type, f"of type {value.__class__.__name__}, not numbers")
         if dtype is not wanted or len(array.shape) != type.rank:
-            raise self._wrong(name, type, TensorType(dtype, array.shape))
+            raise self._mismatch(name, type, TensorType(dtype, array.shape))
         self.found[Input(name, type, self._location), array.shape] = None
         return array if isinstance(array, Resident) else as_contiguous(array)
 
-    def _wrong(self, name: str, type: Type, what: object) -> Error:
+    def _mismatch(self, name: str, type: Type, what: object) -> Error:
         return Error(f"the input %{name} must be {without_layouts(type)}, but is {what}", self._location)
 
 
+def _numbered(prefix: str, types: Sequence[Type], values: Sequence[Any]) -> list[_Item]:
+    pairs = zip(types, values, strict=True)
+    return [(f"{prefix}.{number}", type, value) for number, (type, value) in enumerate(pairs)]
+
+
 def type_of(name: str, value: Any, location: Location | None) -> Type:
-    """For a parameter that was left without a type."""
+    """The type of an argument, for a parameter that was left without one."""
     if isinstance(value, tuple):
         return TupleType(tuple(type_of(f"{name}.{n}", part, location) for n, part in enumerate(value)))
     if isinstance(value, int | float) and not isinstance(value, np.generic):
         return TensorType(default_dtype(value))
-    array = value if isinstance(value, Resident) else np.asarray(value if hasattr(value, "__array__") else None)
-    if array.dtype not in dtypes.FROM_NUMPY:
-        raise Error(f"%{name} has no type, so it takes only arrays, numbers and tuples of them", location)
-    return TensorType(dtypes.FROM_NUMPY[array.dtype], array.shape)
+    if isinstance(value, Resident) or hasattr(value, "__array__"):
+        array = value if isinstance(value, Resident) else np.asarray(value)
+        if array.dtype in dtypes.FROM_NUMPY:
+            return TensorType(dtypes.FROM_NUMPY[array.dtype], array.shape)
+    raise Error(f"%{name} has no type, so it takes only arrays, numbers and tuples of them", location)
 
 
 def call_error(entry: Function, cause: str) -> Error:

@@ -1,4 +1,4 @@
-"""Finding symbolic sizes from the shapes of inputs, and explaining those that do not fit."""
+"""Solving for symbolic sizes from the shapes of inputs, and explaining shapes that do not fit."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,15 +24,18 @@ class Input(NamedTuple):
 
 
 def inputs_in(name: str, type: Type, location: Location | None, module: Module) -> Iterator[Input]:
-    """For algebraic data, one input stands for all the tensors of a type that it may hold."""
+    """The tensors of a parameter. In algebraic data, one input stands for all the tensors of a type."""
     if isinstance(type, TupleType):
         for number, element in enumerate(type.elements):
             yield from inputs_in(f"{name}.{number}", element, location, module)
     else:
-        yield from (Input(name, x, location) for x in module.types_within(type) if isinstance(x, TensorType))
+        for part in module.types_within(type):
+            if isinstance(part, TensorType):
+                yield Input(name, part, location)
 
 
 def verify_conditions(conditions: Iterable[Condition], known: Sizes, explain: Explain = lambda used: []) -> None:
+    """Raise an error if the sizes break a condition that the checker had to leave until run time."""
     for condition in conditions:
         if value_of(condition.low, known) > value_of(condition.high, known):
             notes = explain([condition.low, condition.high])
@@ -40,6 +43,12 @@ def verify_conditions(conditions: Iterable[Condition], known: Sizes, explain: Ex
 
 
 class SizeSolver:
+    """A solver for the symbolic sizes in the types of some inputs, by forward substitution.
+
+    An axis settles a symbol if it is linear in it, and its other symbols are settled already. For `f32[n]` and
+    `f32[2*m + n]`, the shapes `[3]` and `[11]` give `n = 3` and then `m = 4`. Every other axis is only checked.
+    """
+
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.inputs = inputs
         self.sources: dict[Atom, tuple[int, int]] = {}
@@ -50,6 +59,7 @@ class SizeSolver:
             self.need_settled(input.type.shape, input.location)
 
     def _find_sources(self) -> bool:
+        """Settle what one sweep over the axes can, and return whether that was anything."""
         known = len(self.sources)
         for number, input in enumerate(self.inputs):
             for axis, size in enumerate(input.type.shape):
@@ -59,15 +69,20 @@ class SizeSolver:
         return len(self.sources) > known
 
     def need_settled(self, used: Iterable[Size], location: Location | None) -> None:
-        for symbol in (symbol for size in used for symbol in leaves(size) if symbol not in self.sources):
-            raise Error(f"the size {symbol} cannot be told from the shapes of the inputs", location)
+        """Raise an error if any of some sizes depends on a symbol that no input settles."""
+        for size in used:
+            for symbol in leaves(size):
+                if symbol not in self.sources:
+                    raise Error(f"the size {symbol} cannot be told from the shapes of the inputs", location)
 
     def solve(self, shapes: Shapes, conditions: Iterable[Condition] = ()) -> Sizes:
+        """The value of each symbol, given a shape for each input. It is an error if any shape does not fit."""
         known: dict[Atom, int] = {}
         for symbol, (number, axis) in self.sources.items():
             size = substitute(self.inputs[number].type.shape[axis], known)
-            at_zero, at_one = (value_of(size, {symbol: value}) for value in (0, 1))
-            known[symbol] = max(0, (shapes[number][axis] - at_zero) // (at_one - at_zero))
+            intercept = value_of(size, {symbol: 0})
+            slope = value_of(size, {symbol: 1}) - intercept
+            known[symbol] = max(0, (shapes[number][axis] - intercept) // slope)
         for (name, type, location), shape in zip(self.inputs, shapes, strict=True):
             if shape != tuple(value_of(size, known) for size in type.shape):
                 cause = f"the input %{name} must be {without_layouts(type)}, but has the shape {list(shape)}"
@@ -76,6 +91,7 @@ class SizeSolver:
         return known
 
     def explained(self, used: Iterable[Size], known: Sizes, shapes: Shapes) -> list[str]:
+        """A note for each symbol in some sizes, which names the input that gave it its value."""
         symbols = {symbol for size in used for symbol in leaves(size)}
         return [
             f"{symbol} is {known[symbol]}, since %{self.inputs[at].name} has the shape {list(shapes[at])}"

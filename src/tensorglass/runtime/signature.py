@@ -1,4 +1,4 @@
-"""What a program takes, and whether the arguments of a call fit."""
+"""A program's signature, and the binding of a call's arguments to it: dtypes, shapes and symbolic sizes."""
 
 import operator
 import re
@@ -35,6 +35,7 @@ class Call(NamedTuple):
     sizes: Sizes
 
     def copy(self) -> "Call":
+        """The same call with arrays of its own, for a run that may overwrite donated ones."""
         return Call(copied(tuple(self.arguments)), self.sizes)
 
 
@@ -43,22 +44,29 @@ class Signature:
 
     def __init__(self, module: Module, conditions: Sequence[Condition] = ()) -> None:
         """`conditions` are what the checker could not prove of the symbolic sizes."""
-        self.module, self.entry, self.conditions = module, module.entry, conditions
+        self.module = module
+        self.entry = module.entry
+        self.conditions = conditions
         self.parameters = {self.entry.names[node]: node for node in self.entry.parameters}
         self._refuse_functions()
-        each = self.parameters.items()
-        self.inputs = [x for name, node in each for x in inputs_in(name, node.type, node.location, module)]
+        self.inputs: list[Input] = []
+        for name, node in self.parameters.items():
+            self.inputs += inputs_in(name, node.type, node.location, module)
         self.symbols = self._settled_symbols()
         self._sizes = lru_cache(64)(self._solve)
-        self._usual: dict[Hashable, Sizes] = {}
-        """For each kind of arrays that a call has given, and that needed no conversion."""
+        self._fast_path: dict[Hashable, Sizes] = {}
+        """The sizes for each combination of class, dtype, shape and flags that has needed no conversion."""
         self._donated = {at for at, node in enumerate(self.entry.parameters) if node.attributes.get("donated")}
 
     def _settled_symbols(self) -> list[Atom]:
-        solver, reached = SizeSolver(self.inputs), self.module.pruned()
-        functions = () if is_foreign(reached) else reached.functions.values()  # whose sizes may depend on data
-        for node in (node for function in functions for node in function.nodes):
-            solver.need_settled((symbol.size for symbol in symbols_in(node.type, node.attributes)), node.location)
+        """The symbolic sizes that the shapes of the inputs give. It is an error if the program uses any other."""
+        solver = SizeSolver(self.inputs)
+        reached = self.module.pruned()
+        if not is_foreign(reached):  # the sizes in an imported model may depend on data
+            for function in reached.functions.values():
+                for node in function.nodes:
+                    symbols = symbols_in(node.type, node.attributes)
+                    solver.need_settled((symbol.size for symbol in symbols), node.location)
         for condition in self.conditions:
             solver.need_settled([condition.low, condition.high], condition.node.location)
         for kernel in reached.kernels.values():
@@ -71,39 +79,49 @@ class Signature:
                 raise Error(f"a program cannot take or return a function, as in {node.type}", self.entry.location)
 
     def call(self, positional: Sequence[Any], named: Mapping[str, Any] | None = None) -> Call:
+        """Check and convert the arguments of a call, and solve for its symbolic sizes.
+
+        Every call of a program comes through here. Arrays like those of an earlier call cost one dictionary lookup.
+        """
         if named or len(positional) != len(self.parameters):
             given = by_name(self.entry, positional, named or {})
             positional = [given[name] for name in self.parameters]
         try:
-            kinds: Any = tuple([(type(x), x.dtype, x.shape, x.flags.num) for x in positional])
-        except AttributeError:
-            kinds = None
-        sizes = self._usual.get(kinds)
-        call = self._converted(positional, kinds) if sizes is None else Call(positional, sizes)
+            key: Any = tuple([(type(x), x.dtype, x.shape, x.flags.num) for x in positional])
+        except AttributeError:  # not all are arrays
+            key = None
+        sizes = self._fast_path.get(key)
+        call = self._converted(positional, key) if sizes is None else Call(positional, sizes)
         return self._safe_to_overwrite(call) if self._donated else call
 
-    def _converted(self, given: Sequence[Any], kinds: Hashable) -> Call:
+    def _converted(self, given: Sequence[Any], key: Hashable) -> Call:
+        """The slow path of `call`. If it finds nothing to convert, calls with the same key skip it from now on."""
         converter = Converter(self.module)
-        arguments = [converter.value(*pair, x) for pair, x in zip(self.parameters.items(), given, strict=True)]
+        arguments = [
+            converter.value(name, parameter, value)
+            for (name, parameter), value in zip(self.parameters.items(), given, strict=True)
+        ]
         call = Call(arguments, self._sizes(tuple(converter.found)))
-        if kinds is not None and all(map(operator.is_, arguments, given)):
-            self._usual = {} if len(self._usual) > _MOST_REMEMBERED else self._usual
-            self._usual[kinds] = call.sizes
+        if key is not None and all(map(operator.is_, arguments, given)):
+            if len(self._fast_path) > _MOST_REMEMBERED:
+                self._fast_path = {}
+            self._fast_path[key] = call.sizes
         return call
 
     def _safe_to_overwrite(self, call: Call) -> Call:
-        """A donated array is copied if it is read-only, or if it is also given for another input."""
+        """The call with a copy of each donated array that is read-only, or that aliases another input."""
         arrays = list(arrays_in(tuple(call.arguments)))
 
         def own(array: Array | Resident) -> Array | Resident:
             if isinstance(array, Resident):
                 return array.copy() if sum(map(array.overlaps, arrays)) > 1 else array
-            is_shared = sum(np.may_share_memory(array, other) for other in arrays if isinstance(other, np.ndarray)) > 1
-            return array.copy() if is_shared or not array.flags.writeable else array
+            aliases = sum(np.may_share_memory(array, other) for other in arrays if isinstance(other, np.ndarray))
+            return array.copy() if aliases > 1 or not array.flags.writeable else array  # one alias is itself
 
-        return Call(
-            [map_parts(x, own) if at in self._donated else x for at, x in enumerate(call.arguments)], call.sizes
-        )
+        arguments = list(call.arguments)
+        for position in self._donated:
+            arguments[position] = map_parts(arguments[position], own)
+        return Call(arguments, call.sizes)
 
     def _solve(self, found: tuple[tuple[Input, tuple[int, ...]], ...]) -> Sizes:
         shapes: Shapes = [shape for _, shape in found]
@@ -112,14 +130,14 @@ class Signature:
         return solver.solve(shapes, self.conditions)
 
     def explained(self, error: Error, call: Call, from_data: Sizes) -> Error:
-        """With notes on which input gave its value to each size that it mentions."""
-        words, shapes = re.findall(r"\w+", error.message), [x.shape for x in arrays_in(tuple(call.arguments))]
-        notes = SizeSolver(self.inputs).explained([x.size for x in call.sizes if str(x) in words], call.sizes, shapes)
-        notes += [
-            f"{x} is {n}, from a value in the data"
-            for x, n in from_data.items()
-            if str(x) in words and x not in call.sizes
-        ]
+        """The error with a note for each symbolic size that it mentions, which says where its value came from."""
+        words = re.findall(r"\w+", error.message)
+        shapes = [array.shape for array in arrays_in(tuple(call.arguments))]
+        mentioned = [symbol.size for symbol in call.sizes if str(symbol) in words]
+        notes = SizeSolver(self.inputs).explained(mentioned, call.sizes, shapes)
+        for symbol, value in from_data.items():
+            if str(symbol) in words and symbol not in call.sizes:
+                notes.append(f"{symbol} is {value}, from a value in the data")
         return Error(error.message, error.location, [*error.notes, *notes], error.others)
 
 
@@ -128,8 +146,10 @@ def by_name(entry: Function, positional: Sequence[Any], named: Mapping[str, Any]
     names = [entry.names[node] for node in entry.parameters]
     given = dict(zip(names, positional, strict=False))
     for name in named:
-        if name not in names or name in given:
-            raise call_error(entry, f"%{name} is given twice" if name in given else f"there is no input %{name}")
+        if name in given:
+            raise call_error(entry, f"%{name} is given twice")
+        if name not in names:
+            raise call_error(entry, f"there is no input %{name}")
     given.update(named)
     count = len(positional) + len(named)
     if count < len(names):
@@ -142,13 +162,18 @@ def by_name(entry: Function, positional: Sequence[Any], named: Mapping[str, Any]
 
 
 def defaults_of(entry: Function) -> dict[str, Any]:
-    """A seed has another in each call."""
-    seeds = {entry.names[x]: np.array(secrets.randbits(63)) for x in entry.parameters if x.attributes.get("is_seed")}
-    return seeds | {entry.names[x]: x.attributes["default"] for x in entry.parameters if "default" in x.attributes}
+    """The value of each parameter that a call may leave out, by name. A seed gets a new random one each time."""
+    defaults = {}
+    for node in entry.parameters:
+        if "default" in node.attributes:
+            defaults[entry.names[node]] = node.attributes["default"]
+        elif node.attributes.get("is_seed"):
+            defaults[entry.names[node]] = np.array(secrets.randbits(63))
+    return defaults
 
 
 def assemble(type: Type, tensors: Iterator[Any]) -> Any:
-    """Put values for the tensors of a plain type into tuples like its own."""
+    """Unflatten: a value of a tensor or tuple type, whose tensors are taken in order from `tensors`."""
     if isinstance(type, TupleType):
         return tuple(assemble(element, tensors) for element in type.elements)
     return next(tensors)

@@ -152,7 +152,7 @@ def test_a_result_too_large_for_memory(backend):
 
 def test_a_bug_names_its_pass(monkeypatch):
     monkeypatch.setattr(compiler, "outline_fusions", lambda *_: 1 / 0)
-    with pytest.raises(tg.CompilerBug, match="'fused': ZeroDivisionError"):
+    with pytest.raises(tg.CompilerBug, match="pass 'fuse': ZeroDivisionError"):
         tg.compile(tg.parse(LAYER))
 
 

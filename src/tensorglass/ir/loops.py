@@ -21,7 +21,7 @@ from tensorglass.ir import dtypes
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.printing import printed
-from tensorglass.ir.sizes import Atom, Interval, Size, Symbol, greatest, interval, leaves, substitute
+from tensorglass.ir.sizes import Apply, Atom, Interval, Size, Symbol, atoms, greatest, interval, leaves, substitute
 from tensorglass.ir.types import TensorType
 
 
@@ -241,14 +241,28 @@ def symbols_of(kernel: Kernel) -> set[Atom]:
             case Local(buffer):
                 found += buffer.type.shape
     found += [atom.highest for size in found for atom in leaves(size) if isinstance(atom, Clamped)]
-    atoms = {atom for size in found for atom in leaves(size)}
-    return {atom for atom in atoms if isinstance(atom, Symbol) and atom.extent is None}
+    used = {atom for size in found for atom in leaves(size)}
+    return {atom for atom in used if isinstance(atom, Symbol) and atom.extent is None}
 
 
 def nodes_in(index: Size) -> tuple[Node, ...]:
-    """The nodes whose values an index needs."""
-    clamped = [atom for atom in leaves(index) if isinstance(atom, Clamped)]
-    return tuple(atom.node for atom in sorted(clamped, key=str))
+    """The nodes whose values an index needs, by name, and among equal names in the order of their first use.
+
+    That order decides where they stand in a kernel, so it must not depend on their addresses or hashes.
+    """
+    if not any(isinstance(leaf, Clamped) for leaf in leaves(index)):
+        return ()
+    nodes = [atom.node for atom in dict.fromkeys(_clamped_in(index))]
+    return tuple(sorted(nodes, key=lambda node: node.name))
+
+
+def _clamped_in(index: Size) -> Iterator[Clamped]:
+    for atom in atoms(index):
+        if isinstance(atom, Clamped):
+            yield atom
+        elif isinstance(atom, Apply):
+            for argument in atom.arguments:
+                yield from _clamped_in(argument)
 
 
 def load(buffer: Buffer, index: Size, mask: Node | None = None) -> Node:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support import EXAMPLES, assert_identical, normal
+from support import EXAMPLES, assert_close, assert_identical, normal, run_with_xla
 
 import tensorglass as tg
 from tensorglass.compiler import STAGES
@@ -181,6 +181,18 @@ def test_show_gives_reasons_and_schedules():
 def test_other_formats(format, expected):
     text = "def @main(%x: f32[64]) { %y = tanh(%x) return %y }"
     assert expected in command("show", "-", "--format", format, input=text).stdout
+
+
+def test_packed_weights_are_shown_as_hlo_that_xla_runs():
+    x, weights = normal(8, 64), np.arange(64 * 96, dtype=np.float32).reshape(64, 96) % 7
+    text = f"""def @main(%x: f32[8, 64]) {{
+      %w: f32[64, 96] = constant({weights.tolist()})
+      %y = dot(%x, %w, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
+      return %y
+    }}"""
+    assert "materialize(" in command("show", "-", "--stage", "lowered", input=text).stdout
+    hlo = command("show", "-", "--stage", "lowered", "--format", "hlo", input=text).stdout
+    assert_close(run_with_xla(hlo, x), [x @ weights])
 
 
 def test_the_installed_command_exits_cleanly_with_its_threads_running():

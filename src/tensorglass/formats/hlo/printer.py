@@ -23,6 +23,8 @@ _NOT_LISTED = {
     "fusion": ["nests", "rows"],
     "": ["stack_frames", ORDER],
 }
+_OPCODES = {"materialize": "copy"}
+"""The ops of our own that mean the same as one of HLO's."""
 
 
 @prints("hlo")
@@ -74,7 +76,8 @@ def _instruction(node: Node, names: Mapping[Node, str]) -> str:
     else:
         inside = ", ".join(f"%{names[operand]}" for operand in node.operands)
     type = "" if node.type is UNKNOWN else _type(node.type) + " "
-    return f"{type}{node.op}({inside}){_attributes(node.op, node.attributes, node.location)}"
+    opcode = _OPCODES.get(node.op, node.op)
+    return f"{type}{opcode}({inside}){_attributes(node.op, node.attributes, node.location)}"
 
 
 def _type(type: Type) -> str:

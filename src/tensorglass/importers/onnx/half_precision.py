@@ -22,12 +22,12 @@ Expand = Callable[[Sequence[Any]], Sequence[Any]]
 """From the operands of one node to its results."""
 
 _CASTS = {"Cast", "CastLike"}
-"""These round to their target, but only once: they read the value that is held."""
+"""Ops that round to their target only once, since they read the value that is held in f32."""
 _READ_THE_FORMAT = {"BitCast", "IsInf", "DequantizeLinear"}
-"""Their results depend on the bits, the range or the dtype of an operand, so they must see it as f16."""
+"""Ops that depend on the bits, the range or the dtype of an operand, and so must see it as f16."""
 _MOVES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat", "Split"}
 _MOVES |= {"Slice", "Gather", "GatherElements", "GatherND", "TensorScatter", "Where"}
-"""These only move elements. What is already f16, such as a table of embeddings, gains nothing from being widened."""
+"""Ops that only move elements. What is already f16, such as a table of embeddings, gains nothing from being widened."""
 
 
 def expand_in_f32(schema: OpSchema, operands: Sequence[Any], expand: Expand) -> Sequence[Any]:
@@ -41,17 +41,22 @@ def expand_in_f32(schema: OpSchema, operands: Sequence[Any], expand: Expand) -> 
     if schema.name in _MOVES and not any(map(_is_unrounded, operands)):
         return expand(operands)
 
-    typed = [(_type_variable(schema.inputs, at), x) for at, x in enumerate(operands) if x is not None]
-    half_variables = {variable for variable, x in typed if _is_half(x)}
-    if any(variable in half_variables and not _is_half(x) for variable, x in typed):
+    typed_operands = [
+        (_type_variable(schema.inputs, position), operand)
+        for position, operand in enumerate(operands)
+        if operand is not None
+    ]
+    half_variables = {variable for variable, operand in typed_operands if _is_half(operand)}
+    other_variables = {variable for variable, operand in typed_operands if not _is_half(operand)}
+    if half_variables & other_variables:
         return expand(rounded(operands))  # the dtypes do not match, and widening would hide that from the op
-    if _outputs_that_may_be_half(schema) - {variable for variable, _ in typed}:
+    if _outputs_that_may_be_half(schema) - half_variables - other_variables:
         return expand(rounded(operands))  # as in EyeLike, only the op can tell whether a result is f16
 
     results = list(expand([_widened(x) if _is_half(x) else x for x in operands]))
-    for at, result in enumerate(results):
-        if result is not None and _type_variable(schema.outputs, at) in half_variables:
-            results[at] = _unrounded(result)
+    for position, result in enumerate(results):
+        if result is not None and _type_variable(schema.outputs, position) in half_variables:
+            results[position] = _unrounded(result)
     return results
 
 
@@ -71,6 +76,7 @@ def rounded(value: Any) -> Any:
 
 
 def _unrounded(wide: Traced) -> Traced:
+    """An f16 tensor whose users will read the f32 value behind it."""
     half = wide.to(dtypes.f16)
     if half.node is not wide.node:
         Context.of(half).unrounded.add(half.node)
@@ -78,7 +84,9 @@ def _unrounded(wide: Traced) -> Traced:
 
 
 def _widened(half: Traced) -> Traced:
-    return Traced(half.node.operands[0], half.tracer) if _is_unrounded(half) else half.to(dtypes.f32)
+    if _is_unrounded(half):
+        return Traced(half.node.operands[0], half.tracer)
+    return half.to(dtypes.f32)
 
 
 def _is_half(value: Any) -> bool:

@@ -1,7 +1,7 @@
-"""From ONNX's graphs to our functions. Each node stays itself, as `onnx.Softmax` or `com.example.Layer`.
+"""Reading an ONNX model into a module. Each node stays one node, such as `onnx.Softmax` or `com.example.Layer`.
 
-A node with several outputs gives a tuple. A subgraph becomes a function, whose last parameters are
-what it captures: the last `captures` operands of its node.
+A node with several outputs gives a tuple. A subgraph becomes a function whose last parameters are the values that it
+captures, which its node passes as its last `captures` operands.
 """
 
 from __future__ import annotations
@@ -10,16 +10,32 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from onnx import helper as protos
 
 from tensorglass.importers.dialects import OPSETS
 from tensorglass.importers.metadata import layers_in, metadata
 from tensorglass.importers.onnx.declarations import Declarations
+from tensorglass.importers.onnx.graphs import (
+    defined_names,
+    free_names,
+    subgraph_argument_count,
+    topological_order,
+    without_initialised_inputs,
+    without_trailing_blanks,
+)
 from tensorglass.importers.onnx.tensors import STRING, Tensors
 from tensorglass.importers.walk import DEFINITION
 from tensorglass.ir import dtypes
@@ -39,70 +55,91 @@ _PLAIN_CONSTANTS = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
-_DEEPEST = 32
+"""The attributes of a Constant node that hold plain numbers, with their dtypes."""
+_RANDOM_OPS = ("onnx.Random", "onnx.Bernoulli")
+"""Prefixes of the ops that draw random numbers."""
+_MAX_CALL_DEPTH = 32
 
 
-def domain_name(domain: str) -> str:
+def _domain_name(domain: str) -> str:
     return "onnx" if domain in ("", "ai.onnx") else domain
 
 
-def opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
-    return {domain_name(entry.domain): entry.version for entry in proto.opset_import}
+def _opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
+    return {_domain_name(entry.domain): entry.version for entry in proto.opset_import}
 
 
 @dataclass(frozen=True)
-class Reader:
+class OnnxReader:
+    """The state that reading needs: that of the whole model, and of the call of a model-local function it is in."""
+
     file: str = ""
     tensors: Tensors = field(default_factory=Tensors)
     declarations: Declarations = field(default_factory=Declarations)
     functions: Mapping[tuple[str, str, str], FunctionProto] = field(default_factory=dict)
+    """The model-local functions, by domain, name and overload."""
     opsets: Mapping[str, int] = field(default_factory=dict)
-    """Those of the module."""
-    own_opsets: Mapping[str, int] = field(default_factory=dict)
-    """Those of the function that is being read. A node says its own where they differ."""
-    given: Mapping[str, AttributeProto] = field(default_factory=dict)
-    """The attributes of that function."""
+    """The model's opset for each domain."""
+    function_opsets: Mapping[str, int] = field(default_factory=dict)
+    """The opsets of the current function. Where one differs from the model's, a node gets an `opset` attribute."""
+    function_attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """The attributes of the current call, to which the function's nodes may refer."""
     callers: tuple[str, ...] = ()
     streams: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers the nodes that draw random numbers, so that each has a stream of its own."""
 
-    def function(self, proto: FunctionProto, given: Sequence[AttributeProto], count: int, caller: str = "") -> Enclosed:
-        """A copy for one node, which has these attributes and `count` operands."""
-        if len(self.callers) > _DEEPEST:
-            raise Error(f"the function {proto.name} calls itself, or calls are nested more than {_DEEPEST} deep")
-        attributes = {attribute.name: attribute for attribute in (*proto.attribute_proto, *given)}
-        inner = replace(self, own_opsets=opsets_of(proto), given=attributes, callers=(*self.callers, caller))
-        body = _Body(inner)
-        for name in proto.input[:count]:
+    def opset(self, domain: str) -> int | None:
+        """The version of a domain that applies to the node being read."""
+        return self.function_opsets.get(domain, self.opsets.get(domain))
+
+    def instantiate(
+        self, proto: FunctionProto, attributes: Sequence[AttributeProto], operand_count: int, caller: str = ""
+    ) -> Enclosed:
+        """Read a function for one call, whose attributes and omitted operands are filled in."""
+        if len(self.callers) > _MAX_CALL_DEPTH:
+            raise Error(f"the function {proto.name} calls itself, or calls are nested more than {_MAX_CALL_DEPTH} deep")
+        callee = replace(
+            self,
+            function_opsets=_opsets_of(proto),
+            function_attributes={attribute.name: attribute for attribute in (*proto.attribute_proto, *attributes)},
+            callers=(*self.callers, caller),
+        )
+        body = _FunctionBuilder(callee)
+        for name in proto.input[:operand_count]:
             body.add_parameter(name, UNKNOWN)
-        body.values.update({name: body.omitted() for name in proto.input[count:]})
+        for name in proto.input[operand_count:]:
+            body.values[name] = body.omitted()
         body.add_nodes(proto.node)
         return body.enclosed(proto.name, proto.output)
 
 
 def read_model(model: ModelProto, file: str, tensors: Tensors) -> Module:
-    functions = {(x.domain, x.name, x.overload): x for x in model.functions}
-    reader, graph = Reader(file, tensors, functions=functions, opsets=opsets_of(model)), model.graph
-    body = _Body(reader)
+    """The module of a model. Its parameters are the required inputs, those with a default, and any random seed."""
+    graph = model.graph
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    reader = OnnxReader(file, tensors, functions=functions, opsets=_opsets_of(model))
+    body = _FunctionBuilder(reader)
     defaults = {tensor.name: tensor for tensor in graph.initializer}
     for value in sorted(graph.input, key=lambda value: value.name in defaults):
         body.add_parameter(value.name, reader.declarations.type_of(value), defaults.get(value.name))
     body.add_graph(graph)
-    if next(reader.streams):
-        name, seed = Names().take(body.values).fresh("random_seed"), {"number": len(body.parameters), "is_seed": True}
-        body.parameters.append(Node("parameter", (), seed, TensorType(dtypes.s64), name, body.place))
+    if next(reader.streams) > 0:
+        body.add_seed_parameter()
+
     results = [body.value(output.name) for output in graph.output]
-    entry = body.function("main", results[0] if len(results) == 1 else body.add("tuple", *results))
-    return adopt_enclosed(
-        Module(graph.name or "main", {"main": entry}, "main", attributes={OPSETS: dict(reader.opsets)})
-    )
+    result = results[0] if len(results) == 1 else body.add("tuple", *results)
+    entry = body.function("main", result)
+    module = Module(graph.name or "main", {"main": entry}, "main", attributes={OPSETS: dict(reader.opsets)})
+    return adopt_enclosed(module)
 
 
-class _Body:
-    """The nodes of one function while they are being made."""
+class _FunctionBuilder:
+    """Collects the nodes of one function: the main graph, a subgraph or a model-local function."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader, self.declared = reader, dict[str, Any]()
-        self.place = Location(reader.file) if reader.file else None
+    def __init__(self, reader: OnnxReader) -> None:
+        self.reader = reader
+        self.location = Location(reader.file) if reader.file else None
+        self.declared: dict[str, ValueInfoProto] = {}
         self.values: dict[str, Node] = {}
         self.parameters: list[Node] = []
         self.nodes: list[Node] = []
@@ -110,8 +147,9 @@ class _Body:
     def add(self, op: str, *operands: Node, type: Type = UNKNOWN, name: str = "", **attributes: Any) -> Node:
         if op == "tuple" and all(operand.type is not UNKNOWN for operand in operands):
             type = TupleType(tuple(operand.type for operand in operands))
-        self.nodes.append(Node(op, operands, attributes, type, name, self.place))
-        return self.nodes[-1]
+        node = Node(op, operands, attributes, type, name, self.location)
+        self.nodes.append(node)
+        return node
 
     def omitted(self) -> Node:
         return self.add("omitted", type=TupleType(()))
@@ -122,109 +160,154 @@ class _Body:
         self.values[name] = node
 
     def value(self, name: str) -> Node:
-        if name and name not in self.values:
+        """The node that a name refers to. The empty name stands for an omitted input."""
+        if not name:
+            return self.omitted()
+        if name not in self.values:
             raise Error(f"the value {name} is used, but nothing defines it")
-        return self.values[name] if name else self.omitted()
+        return self.values[name]
 
     def add_parameter(self, name: str, type: Type, default: TensorProto | None = None) -> None:
-        node = parameter(len(self.parameters), type, name, self.place)
+        node = parameter(len(self.parameters), type, name, self.location)
         if default and default.data_type != TensorProto.STRING:
             data = self.reader.tensors.array(default)
             node = replace(node, attributes={**node.attributes, "default": data})
-            node = replace(node, type=_type_of(data)) if type is UNKNOWN else node
+            if type is UNKNOWN:
+                node = replace(node, type=_type_of(data))
         self.parameters.append(node)
         self.define(name, node)
 
+    def add_seed_parameter(self) -> None:
+        name = Names().take(self.values).fresh("random_seed")
+        attributes = {"number": len(self.parameters), "is_seed": True}
+        self.parameters.append(Node("parameter", (), attributes, TensorType(dtypes.s64), name, self.location))
+
     def add_graph(self, graph: GraphProto) -> None:
+        """Add the initialisers and the nodes of a graph whose inputs are parameters already."""
         self.declared.update({value.name: value for value in (*graph.value_info, *graph.output)})
         inputs = {value.name for value in graph.input}
         for tensor in (*graph.initializer, *graph.sparse_initializer):
             name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
             if name not in inputs:
-                self.define(name, self._constant(name, self._attribute_value(tensor)))
+                self._add_constant(name, self._attribute_value(tensor))
         self.add_nodes(graph.node)
 
     def add_nodes(self, nodes: Sequence[NodeProto]) -> None:
-        outer = self.place
-        for proto in _in_order(nodes):
-            path = "/".join(filter(None, [*self.reader.callers, proto.name or next(iter(proto.output), "")]))
-            self.place = outer and outer._replace(name=path)
+        outer = self.location
+        for proto in topological_order(nodes):
+            label = proto.name or next(iter(proto.output), "")
+            self.location = outer and outer._replace(name=self._path(label))
             try:
                 self._add_node(proto)
             except Error as error:
-                raise error.at(self.place) from None
-        self.place = outer
+                raise error.at(self.location) from None
+        self.location = outer
 
     def function(self, name: str, result: Node) -> Function:
-        return Function(name, tuple(self.parameters), (*self.parameters, *self.nodes), result, location=self.place)
+        return Function(name, tuple(self.parameters), (*self.parameters, *self.nodes), result, location=self.location)
 
     def enclosed(self, name: str, outputs: Sequence[str]) -> Enclosed:
-        return Enclosed(name, self.function(name, self.add("tuple", *map(self.value, outputs))))
+        """The finished function as an attribute's value. Its result is a tuple even of one output."""
+        result = self.add("tuple", *map(self.value, outputs))
+        return Enclosed(name, self.function(name, result))
 
-    def _constant(self, name: str, value: Any) -> Node:
+    def _path(self, *names: str) -> str:
+        return "/".join(filter(None, [*self.reader.callers, *names]))
+
+    def _add_constant(self, name: str, value: Any) -> None:
         if isinstance(value, ARRAY):
-            return self.add("constant", type=_type_of(value), name=name, value=value)
-        return self.add("onnx.Constant", type=TensorType(STRING), name=name, value_strings=value)
+            node = self.add("constant", type=_type_of(value), name=name, value=value)
+        else:
+            node = self.add("onnx.Constant", type=TensorType(STRING), name=name, value_strings=value)
+        self.define(name, node)
 
     def _add_node(self, proto: NodeProto) -> None:
-        reader, domain = self.reader, domain_name(proto.domain)
-        op, given = f"{domain}.{proto.op_type}", list(self._resolved(proto.attribute))
-        inputs, outputs = _without_last_blanks(proto.input), _without_last_blanks(proto.output)
-        captures = sorted({name for attribute in given for name in _free_names(attribute)})
-        passed = _arguments_of_subgraph(op, len(inputs), {**reader.opsets, **reader.own_opsets}.get(domain))
-        values = {x.name: _without_initialised_inputs(protos.get_attribute_value(x), passed) for x in given}
-        attributes = {name: self._attribute_value(value, captures, name) for name, value in values.items()}
+        reader = self.reader
+        domain = _domain_name(proto.domain)
+        opset = reader.opset(domain)
+        op = f"{domain}.{proto.op_type}"
+        inputs = without_trailing_blanks(proto.input)
+        outputs = without_trailing_blanks(proto.output)
+
+        given = list(self._resolve_references(proto.attribute))
+        captures = sorted({name for attribute in given for name in free_names(attribute)})
+        attributes = self._read_attributes(given, captures, subgraph_argument_count(op, len(inputs), opset))
         if op == "onnx.Constant" and len(outputs) == len(attributes) == 1:
             ((kind, value),) = attributes.items()
-            data = np.array(value, _PLAIN_CONSTANTS[kind]) if kind in _PLAIN_CONSTANTS else value
-            self.define(outputs[0], self._constant(outputs[0], data))
+            if kind in _PLAIN_CONSTANTS:
+                value = np.array(value, _PLAIN_CONSTANTS[kind])
+            self._add_constant(outputs[0], value)
             return
+
         if function := reader.functions.get((proto.domain, proto.op_type, proto.overload)):
-            attributes[DEFINITION] = reader.function(function, given, len(inputs), proto.name or proto.op_type)
+            attributes[DEFINITION] = reader.instantiate(function, given, len(inputs), proto.name or proto.op_type)
             captures = []
-        if reader.own_opsets.get(domain, reader.opsets.get(domain)) != reader.opsets.get(domain):
-            attributes["opset"] = reader.own_opsets[domain]
-        attributes |= {"stream": next(reader.streams)} if op.startswith(("onnx.Random", "onnx.Bernoulli")) else {}
-        attributes |= {"captures": len(captures)} if captures else {}
-        attributes |= {"outputs": len(outputs)} if len(outputs) != 1 else {}
+        if opset != reader.opsets.get(domain):
+            attributes["opset"] = opset
+        if op.startswith(_RANDOM_OPS):
+            attributes["stream"] = next(reader.streams)
+        if captures:
+            attributes["captures"] = len(captures)
+        if len(outputs) != 1:
+            attributes["outputs"] = len(outputs)
         operands = tuple(map(self.value, [*inputs, *captures]))
-        self._add_results(Node(op, operands, attributes | self._metadata(proto), location=self.place), proto, outputs)
+        node = Node(op, operands, attributes | self._metadata(proto), location=self.location)
+        self._add_results(node, proto, outputs)
 
     def _add_results(self, node: Node, proto: NodeProto, outputs: Sequence[str]) -> None:
-        """The sizes that a model declares inside it are worth symbols only where nothing else can tell them."""
+        """Add a node with the types that the model declares for its outputs, and define their names."""
+        # A declared size is worth a new symbol only where inference cannot tell it.
         is_opaque = not node.op.startswith("onnx.") and DEFINITION not in node.attributes
-        declared = (self.declared.get(name) for name in outputs)
-        types = [self.reader.declarations.type_of(value, is_opaque) if value else UNKNOWN for value in declared]
+        types = [self._declared_type(name, may_add_symbols=is_opaque) for name in outputs]
         if len(outputs) == 1:
-            self.nodes.append(replace(node, type=types[0], name=outputs[0]))
-            self.define(outputs[0], self.nodes[-1])
+            result = replace(node, type=types[0], name=outputs[0])
+            self.nodes.append(result)
+            self.define(outputs[0], result)
             return
-        whole = replace(node, type=UNKNOWN if UNKNOWN in types else TupleType(tuple(types)), name=proto.name)
-        self.nodes.append(whole)
+        tuple_type = UNKNOWN if UNKNOWN in types else TupleType(tuple(types))
+        results = replace(node, type=tuple_type, name=proto.name)
+        self.nodes.append(results)
         for index, (name, type) in enumerate(zip(outputs, types, strict=True)):
             if name:
-                self.define(name, self.add("get-tuple-element", whole, type=type, name=name, index=index))
+                self.define(name, self.add("get-tuple-element", results, type=type, name=name, index=index))
+
+    def _declared_type(self, name: str, may_add_symbols: bool) -> Type:
+        if name not in self.declared:
+            return UNKNOWN
+        return self.reader.declarations.type_of(self.declared[name], may_add_symbols)
 
     def _metadata(self, proto: NodeProto) -> dict[str, Any]:
-        """PyTorch's exporter also notes the modules around each node, and its source line."""
+        """A node's path of layers, and its source line if PyTorch's exporter noted one."""
+        if not self.reader.file:
+            return {}
         notes = {entry.key: entry.value for entry in proto.metadata_props}
-        scopes = re.findall(r"'([^']+)'", notes.get("pkg.torch.onnx.name_scopes", "").replace("'',", ""))[:-1]
-        layers = layers_in(scopes[-1]) if scopes else []
-        lines = re.findall(r'File "(.*)", line (\d{1,9})', notes.get("pkg.torch.onnx.stack_trace", ""))
-        file, line = next((x for x in reversed(lines) if "/torch/nn/" not in x[0]), ("", 0))
-        path = "/".join(filter(None, [*self.reader.callers, *layers, proto.name]))
-        return metadata(path, file, int(line)) if self.reader.file else {}
+        layers = _torch_layers(notes.get("pkg.torch.onnx.name_scopes", ""))
+        file, line = _torch_source_line(notes.get("pkg.torch.onnx.stack_trace", ""))
+        return metadata(self._path(*layers, proto.name), file, line)
 
-    def _resolved(self, attributes: Sequence[AttributeProto]) -> Iterator[AttributeProto]:
+    def _resolve_references(self, attributes: Sequence[AttributeProto]) -> Iterator[AttributeProto]:
+        """Replace each reference to an attribute of the current call by its value, or drop it if there is none."""
         for attribute in attributes:
             if not attribute.type:
                 raise Error(f"the attribute {attribute.name} has no type")
             if not attribute.ref_attr_name:
                 yield attribute
-            elif source := self.reader.given.get(attribute.ref_attr_name):
-                (renamed := AttributeProto()).CopyFrom(source)
+            elif source := self.reader.function_attributes.get(attribute.ref_attr_name):
+                renamed = AttributeProto()
+                renamed.CopyFrom(source)
                 renamed.name = attribute.name
                 yield renamed
+
+    def _read_attributes(
+        self, given: Sequence[AttributeProto], captures: Sequence[str], subgraph_arguments: int
+    ) -> dict[str, Any]:
+        values = {attribute.name: protos.get_attribute_value(attribute) for attribute in given}
+        attributes = {}
+        for name, value in values.items():
+            if isinstance(value, GraphProto):
+                value = without_initialised_inputs(value, subgraph_arguments)
+            attributes[name] = self._attribute_value(value, captures, name)
+        return attributes
 
     def _attribute_value(self, value: Any, captures: Sequence[str] = (), name: str = "") -> Any:
         match value:
@@ -240,15 +323,19 @@ class _Body:
                 return value.decode(errors="backslashreplace")
             case float():
                 return float(str(np.float32(value)))  # the short spelling of the same f32
-        return value if isinstance(value, int) else " ".join(str(value).split())
+            case int():
+                return value
+        return " ".join(str(value).split())  # any other message, such as a type, as one line of text
 
     def _subgraph(self, name: str, graph: GraphProto, captures: Sequence[str]) -> Enclosed:
-        body = _Body(self.reader)
+        body = _FunctionBuilder(self.reader)
         for value in graph.input:
             body.add_parameter(value.name, UNKNOWN)
-        hidden = _defined_names(graph)  # the other branch captures it, but this one has its own
+        own_names = defined_names(graph)
         for captured in captures:
-            body.add_parameter(f"{captured}.outside" if captured in hidden else captured, self.value(captured).type)
+            # The other branch of an If may capture a name that this one defines for itself.
+            parameter_name = f"{captured}.outside" if captured in own_names else captured
+            body.add_parameter(parameter_name, self.value(captured).type)
         body.add_graph(graph)
         return body.enclosed(name, [output.name for output in graph.output])
 
@@ -257,50 +344,15 @@ def _type_of(data: Array | StoredArray) -> TensorType:
     return TensorType(dtypes.FROM_NUMPY[data.dtype], data.shape)
 
 
-def _arguments_of_subgraph(op: str, inputs: int, opset: int | None) -> int:
-    """How many values a node with so many inputs passes to its subgraph."""
-    counts = {"onnx.If": 0, "onnx.Loop": max(inputs, 2), "onnx.Scan": inputs - 1 if opset == 8 else inputs}
-    return counts.get(op, inputs)
+def _torch_layers(name_scopes: str) -> Sequence[str]:
+    """The modules around a node, from a note such as "['', 'encoder', 'encoder.norm', 'add']"."""
+    modules = re.findall(r"'([^']+)'", name_scopes.replace("'',", ""))[:-1]
+    return layers_in(modules[-1]) if modules else []
 
 
-def _without_initialised_inputs(value: Any, passed: int) -> Any:
-    """Up to IR version 3, a subgraph had to list its initialisers as inputs, although its node does not pass them."""
-    if not isinstance(value, GraphProto) or len(value.input) <= passed:
-        return value
-    initialised = {tensor.name for tensor in value.initializer}
-    graph = GraphProto()
-    graph.CopyFrom(value)
-    del graph.input[:]
-    graph.input.extend(each for each in value.input if each.name not in initialised)
-    return graph
-
-
-def _without_last_blanks(names: Sequence[str]) -> Sequence[str]:
-    return names[: max((position + 1 for position, name in enumerate(names) if name), default=0)]
-
-
-def _defined_names(graph: GraphProto) -> set[str]:
-    tensors = (*graph.input, *graph.initializer, *(tensor.values for tensor in graph.sparse_initializer))
-    return {"", *(tensor.name for tensor in tensors), *(name for node in graph.node for name in node.output)}
-
-
-def _free_names(attribute: AttributeProto) -> Iterator[str]:
-    for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-        used = {name for node in graph.node for name in _used_names(node)} | {output.name for output in graph.output}
-        yield from used - _defined_names(graph)
-
-
-def _used_names(node: NodeProto) -> list[str]:
-    return [*node.input, *(name for attribute in node.attribute for name in _free_names(attribute))]
-
-
-def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
-    """The standard asks for each after its inputs, but tools that edit models often forget."""
-    maker = {name: position for position, node in enumerate(nodes) for name in node.output if name}
-    needs = {at: [maker[name] for name in _used_names(node) if name in maker] for at, node in enumerate(nodes)}
-    if all(earlier < position for position, others in needs.items() for earlier in others):
-        return nodes
-    try:
-        return [nodes[position] for position in TopologicalSorter(needs).static_order()]
-    except CycleError as error:
-        raise Error(f"the value {nodes[error.args[1][0]].output[0]} depends on itself") from None
+def _torch_source_line(stack_trace: str) -> tuple[str, int]:
+    """The file and the line of the innermost frame that is not in `torch.nn`."""
+    for file, line in reversed(re.findall(r'File "(.*)", line (\d{1,9})', stack_trace)):
+        if "/torch/nn/" not in file:
+            return file, int(line)
+    return "", 0

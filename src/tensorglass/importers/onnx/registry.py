@@ -1,73 +1,63 @@
-"""How an ONNX op is defined: by a function that takes its inputs by position and its attributes by name.
+"""The registry of ONNX op definitions: functions that take inputs by position and attributes by name.
 
-An attribute that later versions made an input therefore needs only one parameter. One that is left out
-has the default of the op's version or, failing that, of the function. A function may also name any of
-`context`, `version` (that of the op), `outputs` (how many the node has) and
-`stream` (its number among the nodes that draw random numbers). An op that may have several
-outputs returns a tuple of them, or just the first.
+An attribute that later versions made an input therefore needs only one parameter. An omitted attribute has the default
+of the op's version or, failing that, of the function. An op that may have several outputs returns a sequence of them,
+or just the first. A definition also gets any of these that it names:
+
+    context   the tracer
+    version   the version of the op
+    outputs   how many outputs the node has
+    stream    its number among the nodes that draw random numbers
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from tensorglass.ir.sizes import Size
 from tensorglass.tracing.tracer import Traced
 
 Expand = TypeVar("Expand", bound=Callable[..., Any])
-Given = TypeVar("Given", bound=Traced | Sequence[int])
 
 
-class Definition(NamedTuple):
+class OnnxDefinition(NamedTuple):
+    """The function that expands an op, and its signature, against which each node is checked."""
+
     expand: Callable[..., Any]
     signature: inspect.Signature
 
 
-DEFINITIONS: dict[str, dict[int, Definition]] = {}
-"""For each op, by the first version that each is for."""
+DEFINITIONS: dict[str, dict[int, OnnxDefinition]] = {}
+"""The definitions of each op, keyed by the first version to which each applies."""
 
 
 def op(*names: str, since: int = 1) -> Callable[[Expand], Expand]:
-    """A name is of ONNX's main domain unless it has a dot."""
+    """Register a definition for some ops from a version on. A name without a dot is in ONNX's main domain."""
 
     def define(expand: Expand) -> Expand:
         for name in names:
             versions = DEFINITIONS.setdefault(name if "." in name else f"onnx.{name}", {})
             assert since not in versions, f"{name} is defined twice"
-            versions[since] = Definition(expand, inspect.signature(expand))
+            versions[since] = OnnxDefinition(expand, inspect.signature(expand))
         return expand
 
     return define
 
 
 def rounding_once(expand: Expand) -> Expand:
-    """Narrow floats are computed on in f32, and results in f32 get the dtype of the first input."""
+    """Make a definition compute narrow floats in f32, and round its results to the dtype of its first input."""
 
     @wraps(expand)
     def widened(first: Traced, *others: Any, **attributes: Any) -> Any:
+        wide = [x.widened() if isinstance(x, Traced) else x for x in (first, *others)]
+
         def narrowed(value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return tuple(map(narrowed, value))
-            return value.to(first.dtype) if isinstance(value, Traced) and value.dtype is wide[0].dtype else value
+            if isinstance(value, Traced) and value.dtype is wide[0].dtype:
+                return value.to(first.dtype)
+            return value
 
-        wide = [x.widened() if isinstance(x, Traced) else x for x in (first, *others)]
         return narrowed(expand(*wide, **attributes))
 
     return widened  # type: ignore[return-value]
-
-
-def is_given(value: Given | None) -> TypeGuard[Given]:
-    """Whether an optional input or list is there and has elements, for the ops that take an empty one as absent."""
-    if isinstance(value, Traced):
-        return not value.tracer.assume.equal(value.size, 0)
-    return bool(value)
-
-
-def sizes_of(value: Traced | Sequence[int]) -> tuple[Size, ...]:
-    """Of an input, or of the attribute that it was in earlier versions."""
-    return value.sizes() if isinstance(value, Traced) else tuple(value)
-
-
-def integers_of(value: Traced | Sequence[int]) -> tuple[int, ...]:
-    return value.integers() if isinstance(value, Traced) else tuple(value)

@@ -1,4 +1,4 @@
-"""ONNX's element types and tensors as ours."""
+"""Converting ONNX's element types to dtypes, and its tensors to arrays."""
 
 import math
 import os
@@ -17,10 +17,11 @@ from tensorglass.ir.weights import DataFile, StoredArray
 STRING = dtypes.DTYPES["opaque"]
 """Strings can be described, but not run."""
 _LARGEST_READ_AT_ONCE = 4096
-"""In bytes. Shapes, axes and scalars are smaller, and inference needs those."""
+"""External data of up to this many bytes is not left in its file: inference needs shapes, axes and scalars."""
 
 
 def dtype_of(number: int) -> DType:
+    """The dtype for a number of `TensorProto.DataType`."""
     if number == TensorProto.STRING:
         return STRING
     try:
@@ -30,6 +31,7 @@ def dtype_of(number: int) -> DType:
 
 
 def number_of(dtype: DType) -> int:
+    """The number of a dtype in `TensorProto.DataType`."""
     return helper.np_dtype_to_tensor_dtype(dtype.numpy)
 
 
@@ -42,12 +44,16 @@ class Tensors:
         self._sources: dict[str, DataFile | memoryview] = dict(mapped or {})
 
     def array(self, tensor: TensorProto | SparseTensorProto) -> Array | StoredArray:
+        """The data of a tensor, checked against its type. A sparse tensor is made dense."""
         if isinstance(tensor, SparseTensorProto):
             return self._dense(tensor)
         dtype = dtype_of(tensor.data_type)
         try:
-            is_external = tensor.data_location == TensorProto.EXTERNAL
-            array = self._external(tensor, dtype) if is_external else numpy_helper.to_array(tensor)
+            array: Array | StoredArray
+            if tensor.data_location == TensorProto.EXTERNAL:
+                array = self._external(tensor, dtype)
+            else:
+                array = numpy_helper.to_array(tensor)
             if array.shape != tuple(tensor.dims):
                 raise ValueError("a size is negative")
         except (ValueError, TypeError, OverflowError, MemoryError) as error:
@@ -57,35 +63,47 @@ class Tensors:
         return array
 
     def _dense(self, tensor: SparseTensorProto) -> Array:
-        values, indices = np.asarray(self.array(tensor.values)), np.asarray(self.array(tensor.indices))
+        values = np.asarray(self.array(tensor.values))
+        indices = np.asarray(self.array(tensor.indices))
         try:
             dense = np.zeros(tensor.dims, values.dtype)
-            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+            if indices.ndim != 1:
+                indices = np.asarray(np.ravel_multi_index(tuple(indices.T), dense.shape))
+            dense.flat[indices] = values
         except (ValueError, IndexError, TypeError, MemoryError) as error:
             raise Error(f"the sparse tensor {tensor.values.name} is not valid: {error}") from None
         return dense
 
     def _external(self, tensor: TensorProto, dtype: DType) -> Array | StoredArray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location, shape = entries.get("location", ""), tuple(tensor.dims)
+        location = entries.get("location", "")
+        shape = tuple(tensor.dims)
         is_packed = dtype.bits < 8 and dtype is not dtypes.pred
-        length = -(-math.prod(shape) * dtype.bits // 8) if is_packed else math.prod(shape) * dtype.bytes
+        bits = dtype.bits if is_packed else 8 * dtype.bytes
+        length = (math.prod(shape) * bits + 7) // 8
         start = int(entries.get("offset") or 0)
         stated_length = int(entries.get("length") or 0) or length  # some writers say 0 for "all that it takes"
         if stated_length != length or min(start, *shape, 0) < 0:
             raise ValueError(f"it takes {length:,} bytes, but has {entries.get('length')} from {start}")
         if location not in self._sources:
             self._sources[location] = self._open(location)
-        source, end = self._sources[location], start + length
+        source = self._sources[location]
+        end = start + length
         if len(source) < end:
             raise Error(f"the external data {location} ends before the data of {tensor.name} does")
         unpack = partial(_unpacked, tensor.data_type, shape) if is_packed else None
         if isinstance(source, DataFile) and length > _LARGEST_READ_AT_ONCE:
             return StoredArray(source, (start, end), dtype.numpy, shape, unpack)
-        data = source.read(start, end) if isinstance(source, DataFile) else source[start:end]
-        return unpack(bytes(data)) if unpack else np.frombuffer(data, dtype.numpy).reshape(shape)
+        if isinstance(source, DataFile):
+            data: bytes | memoryview = source.read(start, end)
+        else:
+            data = source[start:end]
+        if unpack:
+            return unpack(bytes(data))
+        return np.frombuffer(data, dtype.numpy).reshape(shape)
 
     def _open(self, location: str) -> DataFile:
+        """Open a file of external data, which must lie in the model's folder."""
         if not self._model:
             raise Error(f"its weights are in {location}, so it must be loaded from the path of its file")
         path = self._model.parent / location

@@ -1,29 +1,20 @@
 """The ops with which a model reads shapes, computes with them and applies them."""
 
-from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from tensorglass.importers.context import Context
-from tensorglass.importers.onnx.registry import integers_of, is_given, op, sizes_of
+from tensorglass.importers.onnx.arguments import Integers, integers_of, is_given, shape_in, sizes_of
+from tensorglass.importers.onnx.registry import op
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.errors import Error
-from tensorglass.ir.sizes import Shape, Size
+from tensorglass.ir.sizes import Size
 from tensorglass.tracing.library import indexing
 from tensorglass.tracing.library.movement import permute
 from tensorglass.tracing.library.ranges import float_range_length, integer_range_length
-from tensorglass.tracing.tracer import Traced, Tracer, concatenate
-
-Integers = Traced | Sequence[int]
-
-
-def shape_in(value: Integers, tracer: Tracer) -> Shape:
-    shape = sizes_of(value)
-    if not all(tracer.assume.at_most(0, extent) for extent in shape):
-        raise Error(f"{list(shape)} has a negative size")
-    return shape
-
+from tensorglass.tracing.tracer import Traced, concatenate
 
 op("Identity")(lambda x: x)
 op("Size")(lambda x: x.tracer.number(x.size))
@@ -35,14 +26,17 @@ op("Gather")(lambda x, indices, axis: indexing.take(x, indices, axis))
 
 @op("Reshape", since=5)
 def _reshape(x: Traced, shape: Traced, *, allowzero: int = 0) -> Traced:
-    assume, extents = x.tracer.assume, list(shape.sizes())
+    """Reshape. One size may be -1 for whatever is left, and without `allowzero` a 0 copies the size of `x`."""
+    assume = x.tracer.assume
+    extents = list(shape.sizes())
     for axis, extent in enumerate(extents[: x.rank]):
         if not allowzero and extent != x.shape[axis] and assume.equal(extent, 0):
             extents[axis] = x.shape[axis]
     negative = [axis for axis, extent in enumerate(extents) if not assume.at_most(0, extent)]
-    if negative[1:] or not all(assume.equal(extents[axis], -1, guess=True) for axis in negative):
+    if len(negative) > 1 or not all(assume.equal(extents[axis], -1, guess=True) for axis in negative):
         raise Error(f"{extents} is not a shape")
-    for axis in negative:
+    if negative:
+        (axis,) = negative
         rest = sizes.product(extents[:axis] + extents[axis + 1 :])
         if rest == 0 or sizes.at_most(1, x.size % rest):
             raise Error(f"its elements do not fill the shape {extents}")
@@ -52,7 +46,8 @@ def _reshape(x: Traced, shape: Traced, *, allowzero: int = 0) -> Traced:
 
 @op("Flatten")
 def _flatten(x: Traced, *, axis: int) -> Traced:
-    axis = axis if axis == x.rank else x.axis(axis)
+    if axis != x.rank:
+        axis = x.axis(axis)
     return x.reshape([sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])])
 
 
@@ -72,7 +67,8 @@ def _expand(x: Traced, shape: Traced) -> Traced:
 def _constant_of_shape(shape: Traced, *, value: Array | None = None, context: Context) -> Traced:
     if value is not None and value.size != 1:
         raise Error("its value must have one element")
-    return context.constant(np.float32(0) if value is None else value.reshape(())).stretch(shape_in(shape, context))
+    filler = np.float32(0) if value is None else value.reshape(())
+    return context.constant(filler).stretch(shape_in(shape, context))
 
 
 @op("Concat", since=4)
@@ -90,24 +86,28 @@ def _slice(
     if not len(first) == len(last) == len(chosen) == len(strides):
         raise Error("starts, ends, axes and steps must be equally long")
     for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
-        # Unlike Python, it goes backwards from the first element if it is told to start before that.
-        start = x.tracer.assume.maximum(start, -x.shape[axis]) if step < 0 else start
+        if step < 0:  # unlike in Python, a start before the first element still includes that element
+            start = x.tracer.assume.maximum(start, -x.shape[axis])
         x = indexing.slice_range(x, axis, start, end, step)
     return x
 
 
 @op("Split", since=2)
 def _split(x: Traced, split: Integers | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> list[Traced]:
-    assume, extent, count = x.tracer.assume, x.shape[axis := x.axis(axis)], max(num_outputs or outputs, 1)
+    assume = x.tracer.assume
+    axis = x.axis(axis)
+    extent = x.shape[axis]
     if not is_given(split):
-        each = extent // count if assume.equal(extent % count, 0, guess=True) else sizes.ceiling_divide(extent, count)
+        count = max(num_outputs or outputs, 1)
+        divides_evenly = assume.equal(extent % count, 0, guess=True)
+        each = extent // count if divides_evenly else sizes.ceiling_divide(extent, count)
         ends = [assume.minimum(each * number, extent) for number in range(1, count)] + [extent]
     else:
         lengths = shape_in(split, x.tracer)
         ends = [sizes.total(lengths[: number + 1]) for number in range(len(lengths))]
         if not (ends and assume.equal(ends[-1], extent, guess=True)):
             raise Error(f"the parts {list(lengths)} do not add up to {extent}")
-    return [x.slice(axis, start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    return [x.slice(axis, start, end) for start, end in pairwise([0, *ends])]
 
 
 @op("Range")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorglass.importers.onnx.casts import numeric
+from tensorglass.importers.onnx.arguments import numeric_dtype
 from tensorglass.importers.onnx.registry import op
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
@@ -15,7 +15,7 @@ Modifier = Callable[[Traced], Sequence[Traced]]
 
 
 @op("ai.onnx.preview.FlexAttention")
-def _flexible(
+def _flex_attention(
     query: Traced,
     key: Traced,
     value: Traced,
@@ -27,19 +27,27 @@ def _flexible(
 ) -> Traced:
     if {query.rank, key.rank, value.rank} != {4}:
         raise Error("each needs axes for the batch, the heads, the sequence and the features")
-    keys, values = (_for_each_head(wide_float(x), query.shape[1]) for x in (key, value))
+    heads = query.shape[1]
+    keys = _repeat_heads(wide_float(key), heads)
+    values = _repeat_heads(wide_float(value), heads)
     scores = linalg.matmul(wide_float(query), keys.move(-1, -2))
-    scores *= scores.like(query.shape[-1]).apply("rsqrt") if scale is None else scale
-    scores = _modified(scores.to(numeric(softmax_precision)) if softmax_precision else scores, score_mod)
-    return linalg.matmul(_modified(reductions.softmax(scores, [-1]), prob_mod).to(values.dtype), values).to(query.dtype)
+    if scale is None:
+        scores *= scores.like(query.shape[-1]).apply("rsqrt")
+    else:
+        scores *= scale
+    if softmax_precision:
+        scores = scores.to(numeric_dtype(softmax_precision))
+    scores = _modified(scores, score_mod)
+    probabilities = _modified(reductions.softmax(scores, [-1]), prob_mod)
+    return linalg.matmul(probabilities.to(values.dtype), values).to(query.dtype)
 
 
-def _for_each_head(x: Traced, heads: Size) -> Traced:
-    """Neighbouring heads of the query share a key and a value."""
-    _, shared, *_ = x.shape
-    if x.tracer.assume.equal(shared, 0) or not x.tracer.assume.equal(heads % shared, 0, guess=True):
-        raise Error(f"{heads} heads cannot share {shared} equally")
-    return repeat_each(x, 1, heads // shared).reshape([x.shape[0], heads, *x.shape[2:]])
+def _repeat_heads(x: Traced, heads: Size) -> Traced:
+    """Keys or values for each head of the query. In grouped-query attention, neighbouring heads share them."""
+    kv_heads = x.shape[1]
+    if x.tracer.assume.equal(kv_heads, 0) or not x.tracer.assume.equal(heads % kv_heads, 0, guess=True):
+        raise Error(f"{heads} heads cannot share {kv_heads} equally")
+    return repeat_each(x, 1, heads // kv_heads).reshape([x.shape[0], heads, *x.shape[2:]])
 
 
 def _modified(x: Traced, modifier: Modifier | None) -> Traced:

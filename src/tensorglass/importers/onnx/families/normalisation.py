@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorglass.importers.onnx.casts import numeric
+from tensorglass.importers.onnx.arguments import numeric_dtype
 from tensorglass.importers.onnx.registry import op
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
@@ -13,46 +13,48 @@ from tensorglass.tracing.library.movement import need_shape
 from tensorglass.tracing.tracer import Traced, select
 
 
-def _stashed(x: Traced, stash_type: int) -> Traced:
-    """The precision that a model asks for is taken as the least."""
+def _in_stash_type(x: Traced, stash_type: int) -> Traced:
+    """`x` in the precision that a model asks for its statistics, but at least in f32."""
     wide = wide_float(x)
-    return wide.to(dtypes.f64) if numeric(stash_type) is dtypes.f64 else wide
+    return wide.to(dtypes.f64) if numeric_dtype(stash_type) is dtypes.f64 else wide
 
 
 @op("LayerNormalization")
-def _layer(
+def _layer_norm(
     x: Traced, scale: Traced, bias: Traced | None = None, *, axis: int, epsilon: float, stash_type: int, outputs: int
 ) -> list[Traced]:
     axes = range(x.axis(axis), x.rank)
-    wide = _stashed(x, stash_type)
+    wide = _in_stash_type(x, stash_type)
     result = normalisation.layer_norm(wide, axes, scale, bias, epsilon)
     statistics = normalisation.statistics(wide, axes, epsilon) if outputs > 1 else ()
-    return [result.to(x.dtype), *(statistic.to(numeric(stash_type)) for statistic in statistics)]
+    return [result.to(x.dtype), *(statistic.to(numeric_dtype(stash_type)) for statistic in statistics)]
 
 
 @op("RMSNormalization")
-def _root_mean_square(x: Traced, scale: Traced, *, axis: int, epsilon: float, stash_type: int) -> Traced:
-    return normalisation.rms_norm(_stashed(x, stash_type), range(x.axis(axis), x.rank), scale, epsilon).to(scale.dtype)
+def _rms_norm(x: Traced, scale: Traced, *, axis: int, epsilon: float, stash_type: int) -> Traced:
+    wide = _in_stash_type(x, stash_type)
+    axes = range(x.axis(axis), x.rank)
+    return normalisation.rms_norm(wide, axes, scale, epsilon).to(scale.dtype)
 
 
 @op("GroupNormalization")
-def _group(
+def _group_norm(
     x: Traced, scale: Traced, bias: Traced, *, num_groups: int, epsilon: float, stash_type: int = 1, version: int
 ) -> Traced:
-    if version < 21 and num_groups > 0:  # where the scale and the bias were for each group
+    if version < 21 and num_groups > 0:  # the scale and the bias were then for each group, not each channel
         shape = num_groups, x.shape[x.axis(1)] // num_groups
         scale, bias = (values.reshape([num_groups, 1]).stretch(shape) for values in (scale, bias))
-    return normalisation.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon).to(x.dtype)
+    return normalisation.group_norm(_in_stash_type(x, stash_type), num_groups, scale, bias, epsilon).to(x.dtype)
 
 
 @op("InstanceNormalization", since=6)
-def _instance(x: Traced, scale: Traced, bias: Traced, *, epsilon: float) -> Traced:
+def _instance_norm(x: Traced, scale: Traced, bias: Traced, *, epsilon: float) -> Traced:
     scale, bias = (normalisation.for_channels(values, x) for values in (scale, bias))
     return normalisation.layer_norm(x, range(2, x.rank), scale, bias, epsilon)
 
 
 @op("BatchNormalization", since=7)
-def _batch(
+def _batch_norm(
     x: Traced,
     scale: Traced,
     bias: Traced,
@@ -75,37 +77,42 @@ def _batch(
     else:
         moments = list(running)
     is_training = training_mode if version >= 14 else outputs > 1
-    mean, variance = normalisation.batch_moments(batch) if is_training else moments
+    if is_training:
+        moments = list(normalisation.batch_moments(batch))
+    mean, variance = moments
     results = [normalisation.batch_norm(batch, mean, variance, scale, bias, epsilon).reshape(x.shape)]
-    for old, new in zip(running, (mean, variance), strict=True) if is_training else ():
-        updated = old.to(new.dtype).reshape(new.shape) * momentum + new * (1 - momentum)
-        results.append(updated.reshape(old.shape).to(old.dtype))
+    if is_training:
+        for old, new in zip(running, moments, strict=True):
+            updated = old.to(new.dtype).reshape(new.shape) * momentum + new * (1 - momentum)
+            results.append(updated.reshape(old.shape).to(old.dtype))
     return results
 
 
 @op("MeanVarianceNormalization")
-def _mean_variance(x: Traced, *, axes: Sequence[int], epsilon: float = 1e-9) -> Traced:
+def _mean_variance_norm(x: Traced, *, axes: Sequence[int], epsilon: float = 1e-9) -> Traced:
     mean, variance = reductions.moments(x, axes or None)
     return ((x.widened() - mean) / (variance.apply("sqrt") + epsilon)).to(x.dtype)
 
 
 @op("LpNormalization")
-def _unit_length(x: Traced, *, axis: int, p: int) -> Traced:
+def _lp_normalise(x: Traced, *, axis: int, p: int) -> Traced:
     if p not in (1, 2):
         raise Error(f"p must be 1 or 2, not {p}")
     wide = wide_float(x)
-    length = abs(wide).sum([axis], keep=True) if p == 1 else (wide * wide).sum([axis], keep=True).apply("sqrt")
+    powers = abs(wide) if p == 1 else wide * wide
+    length = powers.sum([axis], keep=True)
+    if p == 2:
+        length = length.apply("sqrt")
     return select(length.equals(0), 0, wide / length).to(x.dtype)
 
 
 @op("LRN")
-def _local_response(x: Traced, *, alpha: float, beta: float, bias: float, size: int) -> Traced:
+def _local_response_norm(x: Traced, *, alpha: float, beta: float, bias: float, size: int) -> Traced:
     if size < 1:
         raise Error("its size must be positive")
     wide = wide_float(x)
     lengths = tuple(size if axis == x.axis(1) else 1 for axis in range(x.rank))
     window = {"size": lengths, "pad": tuple(((length - 1) // 2, length // 2) for length in lengths)}
-    squares = (wide * wide).primitive(
-        "reduce-window", wide.like(0), window=window, to_apply=combiner("add", wide.dtype)
-    )
-    return (wide / power(squares * (alpha / size) + bias, beta)).to(x.dtype)
+    squares = wide * wide
+    totals = squares.primitive("reduce-window", wide.like(0), window=window, to_apply=combiner("add", wide.dtype))
+    return (wide / power(totals * (alpha / size) + bias, beta)).to(x.dtype)

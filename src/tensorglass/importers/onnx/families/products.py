@@ -16,7 +16,10 @@ op("Det")(linalg.determinant)
 def _gemm(a: Traced, b: Traced, c: Traced | None = None, *, alpha: float, beta: float, **transposed: int) -> Traced:
     if not a.rank or b.rank != 2:
         raise Error("it needs matrices")
-    left = max(a.rank - 2, 0) if transposed["transA"] else a.rank - 1
-    right = 1 if transposed["transB"] else 0
-    product = scaled(a.primitive("dot", b, lhs_contracting_dims=(left,), rhs_contracting_dims=(right,)), alpha)
-    return product if c is None or not beta else product + scaled(c, beta).stretch(product.shape)
+    a_axis = max(a.rank - 2, 0) if transposed["transA"] else a.rank - 1
+    b_axis = 1 if transposed["transB"] else 0
+    product = a.primitive("dot", b, lhs_contracting_dims=(a_axis,), rhs_contracting_dims=(b_axis,))
+    product = scaled(product, alpha)
+    if c is None or not beta:
+        return product
+    return product + scaled(c, beta).stretch(product.shape)

@@ -1,8 +1,8 @@
 """Ops that pad, repeat, mask and rearrange elements."""
 
 from tensorglass.importers.context import Context
-from tensorglass.importers.onnx.registry import op, sizes_of
-from tensorglass.importers.onnx.shapes import Integers, shape_in
+from tensorglass.importers.onnx.arguments import Integers, scalar, sequence_lengths, shape_in, sizes_of
+from tensorglass.importers.onnx.registry import op
 from tensorglass.importers.onnx.tensors import dtype_of
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
@@ -12,24 +12,23 @@ from tensorglass.tracing.library.movement import need_shape
 from tensorglass.tracing.tracer import Traced, select
 
 
-def scalar(x: Traced, name: str) -> Traced:
-    if not x.tracer.assume.equal(x.size, 1, guess=True):
-        raise Error(f"{name} must have one element")
-    return x.reshape(())
-
-
 @op("Pad", since=2)
 def _pad(
     x: Traced, pads: Integers, value: Traced | float | None = None, axes: Traced | None = None, *, mode: str
 ) -> Traced:
-    amounts, chosen = sizes_of(pads), x.axes(None if axes is None else axes.integers())
+    amounts = sizes_of(pads)
+    chosen = x.axes(None if axes is None else axes.integers())
     if mode not in ("constant", "reflect", "edge", "wrap"):
         raise Error(f"there is no mode {mode}")
     if len(amounts) != 2 * len(chosen):
         raise Error(f"each of {len(chosen)} axes needs two pads")
-    widths = {axis: (amounts[at], amounts[at + len(chosen)]) for at, axis in enumerate(chosen)}
-    filler = scalar(value, "the value") if isinstance(value, Traced) and mode == "constant" else value
-    return padding.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], mode, 0 if filler is None else filler)
+    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for number, axis in enumerate(chosen):
+        widths[axis] = amounts[number], amounts[number + len(chosen)]
+    filler = 0 if value is None else value
+    if isinstance(filler, Traced) and mode == "constant":
+        filler = scalar(filler, "the value")
+    return padding.pad(x, widths, mode, filler)
 
 
 @op("Tile", since=6)
@@ -52,7 +51,9 @@ def _diagonals(x: Traced) -> Traced:
 @op("Trilu")
 def _trilu(x: Traced, k: Traced | None = None, *, upper: int) -> Traced:
     limit = 0 if k is None else scalar(k, "k")
-    return select(_diagonals(x) >= limit if upper else _diagonals(x) <= limit, x, 0)
+    diagonals = _diagonals(x)
+    is_kept = diagonals >= limit if upper else diagonals <= limit
+    return select(is_kept, x, 0)
 
 
 @op("EyeLike")
@@ -65,34 +66,41 @@ def _eye_like(x: Traced, *, k: int, dtype: int | None = None) -> Traced:
 @op("OneHot")
 def _one_hot(indices: Traced, depth: Traced, values: Traced, *, axis: int, version: int, context: Context) -> Traced:
     (count,) = shape_in(scalar(depth, "the depth").to(dtypes.s64), context)
-    values, chosen = need_shape(values, [2], "the values"), indices.to(dtypes.s64).unsqueeze(axis)
-    chosen = select(chosen < 0, chosen + count, chosen) if version >= 11 else chosen
+    values = need_shape(values, [2], "the values")
+    chosen = indices.to(dtypes.s64).unsqueeze(axis)
+    if version >= 11:
+        chosen = select(chosen < 0, chosen + count, chosen)
     classes = context.iota([count, *[1] * (indices.rank - chosen.axis(axis))])
     return select(chosen.equals(classes), indexing.at(values, 0, 1), indexing.at(values, 0, 0))
 
 
-def _has_depth_first(x: Traced, blocksize: int, mode: str) -> bool:
-    """Whether the place in a block varies more slowly along the channels than the image's own channel does."""
+def _check_blocks(x: Traced, blocksize: int, mode: str) -> None:
+    """Check the arguments of DepthToSpace or SpaceToDepth.
+
+    The mode is the order of the axes that are merged into channels: DCR is [row, column, channel], where the row and
+    the column are those within a block, and CRD is [channel, row, column].
+    """
     windows.spatial_shape(x, 2)
     if blocksize < 1 or mode not in ("DCR", "CRD"):
         raise Error("the block size must be positive, and the mode DCR or CRD")
-    return mode == "DCR"
 
 
 @op("DepthToSpace")
 def _depth_to_space(x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
-    is_depth_first = _has_depth_first(x, blocksize, mode)
+    _check_blocks(x, blocksize, mode)
     grouped = windows.in_groups(x, 1, blocksize**2)
     batch, area, channels, height, width = grouped.shape
-    blocks = grouped.move(1, 2) if is_depth_first else x.reshape([batch, channels, area, height, width])
+    blocks = grouped.move(1, 2) if mode == "DCR" else x.reshape([batch, channels, area, height, width])
     spread = blocks.reshape([batch, channels, blocksize, blocksize, height, width]).transpose([0, 1, 4, 2, 5, 3])
     return spread.reshape([batch, channels, height * blocksize, width * blocksize])
 
 
 @op("SpaceToDepth")
 def _space_to_depth(x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
-    order = [0, 3, 5, 1, 2, 4] if _has_depth_first(x, blocksize, mode) else [0, 1, 3, 5, 2, 4]
-    (batch, channels), (rows, columns) = x.shape[:2], (extent // blocksize for extent in x.shape[2:])
+    _check_blocks(x, blocksize, mode)
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
     whole = need_shape(x, [batch, channels, rows * blocksize, columns * blocksize], "an image of whole blocks")
     blocks = whole.reshape([batch, channels, rows, blocksize, columns, blocksize]).transpose(order)
     return blocks.reshape([batch, channels * blocksize**2, rows, columns])
@@ -104,10 +112,5 @@ def _reverse_sequence(x: Traced, lengths: Traced, *, batch_axis: int, time_axis:
         raise Error("batch and time must be the first two axes")
     lengths = sequence_lengths(lengths, x.shape[batch_axis], x.shape[time_axis]).unsqueeze(time_axis)
     time, batch = (x.tracer.iota(x.shape[:2], axis) for axis in (time_axis, batch_axis))
-    return indexing.gather(x, [time_axis, batch_axis], [select(time < lengths, lengths - 1 - time, time), batch])
-
-
-def sequence_lengths(lengths: Traced, batch: Size, longest: Size) -> Traced:
-    lengths = need_shape(lengths, [batch], "the lengths").to(dtypes.s64)
-    complaint = f"the length of a sequence is not from 0 to {longest}"
-    return lengths.tracer.require(lengths, (lengths >= 0) & (lengths <= longest), complaint)
+    source_time = select(time < lengths, lengths - 1 - time, time)
+    return indexing.gather(x, [time_axis, batch_axis], [source_time, batch])

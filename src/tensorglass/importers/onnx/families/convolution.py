@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from tensorglass.importers.context import Context
+from tensorglass.importers.onnx.arguments import shape_in
 from tensorglass.importers.onnx.registry import op, rounding_once
-from tensorglass.importers.onnx.shapes import shape_in
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
@@ -20,9 +20,12 @@ EXPLICIT = ("NOTSET", "")
 """The values of `auto_pad` that leave the padding to `pads`."""
 
 
-def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
-    less = total // 2
-    return (less, total - less) if auto_pad == "SAME_UPPER" else (total - less, less)
+def _split_padding(total: Size, auto_pad: str) -> tuple[Size, Size]:
+    """The padding before and after. An odd element goes after for SAME_UPPER, and otherwise before."""
+    half = total // 2
+    if auto_pad == "SAME_UPPER":
+        return half, total - half
+    return total - half, half
 
 
 def window_of(
@@ -33,6 +36,7 @@ def window_of(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
 ) -> SpatialWindow:
+    """The window that the attributes of a convolution or a pooling describe, for an input of these extents."""
     rank = len(extents)
     if auto_pad not in (*EXPLICIT, "VALID", *_SAME):
         raise Error(f"auto_pad cannot be {auto_pad}")
@@ -46,13 +50,14 @@ def window_of(
         return window
     each = zip(extents, window.spans, window.strides, strict=True)
     totals = [sizes.maximum(span - 1 - (extent - 1) % stride, 0) for extent, span, stride in each]
-    return replace(window, pads=[_halves(total, auto_pad) for total in totals])
+    return replace(window, pads=[_split_padding(total, auto_pad) for total in totals])
 
 
-def _kernel(x: Traced, weights: Traced, kernel_shape: Sequence[int]) -> Sequence[Size]:
+def _kernel_shape(x: Traced, weights: Traced, kernel_shape: Sequence[int]) -> Sequence[Size]:
     if weights.rank != x.rank:
         raise Error("the weights need as many axes as the input")
-    return need_shape(weights, [*weights.shape[:2], *(kernel_shape or weights.shape[2:])], "the weights").shape[2:]
+    expected = [*weights.shape[:2], *(kernel_shape or weights.shape[2:])]
+    return need_shape(weights, expected, "the weights").shape[2:]
 
 
 @op("Conv")
@@ -66,12 +71,14 @@ def conv(
     kernel_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
-    **sliding: Any,
+    **window_attributes: Any,
 ) -> Traced:
-    extents, kernel = spatial_shape(x), _kernel(x, weights, kernel_shape)
-    window = window_of(extents, kernel, pads=pads, **sliding)
+    """The definition of Conv, on which the quantised and the deformable convolutions build."""
+    extents = spatial_shape(x)
+    kernel = _kernel_shape(x, weights, kernel_shape)
+    window = window_of(extents, kernel, pads=pads, **window_attributes)
     if auto_pad not in EXPLICIT:
-        window = window_of(extents, kernel, auto_pad=auto_pad, **sliding)
+        window = window_of(extents, kernel, auto_pad=auto_pad, **window_attributes)
         # Old files have both. ONNX Runtime refuses them, so we take only those whose meaning is beyond doubt.
         implied = [*(before for before, _ in window.pads), *(after for _, after in window.pads)]
         if any(pads) and not all(x.tracer.assume.equal(a, b, guess=True) for a, b in zip(pads, implied, strict=True)):
@@ -91,51 +98,61 @@ def _conv_transpose(
     kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[Size] = (),
-    **sliding: Any,
+    **window_attributes: Any,
 ) -> Traced:
     extents = spatial_shape(x)
-    window = window_of(extents, _kernel(x, weights, kernel_shape), auto_pad=auto_pad, **sliding)
+    window = window_of(extents, _kernel_shape(x, weights, kernel_shape), auto_pad=auto_pad, **window_attributes)
     extras = output_padding or [0] * len(extents)
     wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
     if len(extras) != len(extents) or min(extras) < 0 or len(wanted) not in (0, len(extents)):
         raise Error("output_padding and output_shape need a size for each spatial axis")
+    if not wanted and auto_pad in _SAME:
+        wanted = [extent * stride for extent, stride in zip(extents, window.strides, strict=True)]
     pads = window.pads
-    if wanted or auto_pad in _SAME:
-        wanted = wanted or [extent * stride for extent, stride in zip(extents, window.strides, strict=True)]
-        whole = replace(window, pads=[(0, -extra) for extra in extras]).covered(extents)
-        # A result that is longer than what the windows cover is extended at its end.
-        totals = [covered - size for covered, size in zip(whole, wanted, strict=True)]
-        lows = [_halves(sizes.maximum(total, 0), auto_pad)[0] for total in totals]
-        pads = [(low, total - low) for low, total in zip(lows, totals, strict=True)]
-    pads = [(low, high - extra) for (low, high), extra in zip(pads, extras, strict=True)]
+    if wanted:
+        unpadded = replace(window, pads=[(0, -extra) for extra in extras]).covered(extents)
+        pads = [_crop(covered - size, auto_pad) for covered, size in zip(unpadded, wanted, strict=True)]
+    pads = [(before, after - extra) for (before, after), extra in zip(pads, extras, strict=True)]
     return windows.convolve_transposed(x, weights, bias, replace(window, pads=pads), group)
 
 
-def _reached(tracer: Tracer, window: SpatialWindow, places: Sequence[Size]) -> list[Traced]:
-    """For each spatial axis, the index that is read. Its axes are those of the kernel, and then those of the places."""
-    shape, rank = [*window.shape, *places], len(places)
-    each = enumerate(zip(window.dilations, window.strides, window.pads, strict=True))
-    return [
-        tracer.iota(shape, axis) * gap + tracer.iota(shape, rank + axis) * stride - before
-        for axis, (gap, stride, (before, _)) in each
-    ]
+def _crop(excess: Size, auto_pad: str) -> tuple[Size, Size]:
+    """How much to cut before and after. A result that is too short is extended only at its end."""
+    before, _ = _split_padding(sizes.maximum(excess, 0), auto_pad)
+    return before, excess - before
+
+
+def _tap_indices(tracer: Tracer, window: SpatialWindow, places: Sequence[Size]) -> list[Traced]:
+    """For each spatial axis, the index that each tap of each window reads, in the shape [*kernel, *places]."""
+    shape = [*window.shape, *places]
+    rank = len(places)
+    indices = []
+    for axis, (before, _) in enumerate(window.pads):
+        within_window = tracer.iota(shape, axis) * window.dilations[axis]
+        window_start = tracer.iota(shape, rank + axis) * window.strides[axis]
+        indices.append(within_window + window_start - before)
+    return indices
 
 
 @op("Col2Im")
 @rounding_once
-def _col2im(x: Traced, image_shape: Traced, block_shape: Traced, *, context: Context, **sliding: Any) -> Traced:
+def _col2im(
+    x: Traced, image_shape: Traced, block_shape: Traced, *, context: Context, **window_attributes: Any
+) -> Traced:
     if x.rank != 3:
         raise Error("it needs axes for the batch, the channels of a block, and the blocks")
     extents = shape_in(image_shape, context)
-    window = window_of(extents, block_shape.sizes(), **sliding)
-    area, places = sizes.product(window.shape), window.places(extents)
-    batch, channels = x.shape[0], x.shape[1] // area
+    window = window_of(extents, block_shape.sizes(), **window_attributes)
+    area = sizes.product(window.shape)
+    places = window.places(extents)
+    batch = x.shape[0]
+    channels = x.shape[1] // area
     zeros = context.full([batch, channels, *extents], 0, x.dtype)
     windows.check_window_fits(zeros, window)
     blocks = need_shape(x, [batch, channels * area, sizes.product(places)], "the input")
     blocks = blocks.reshape([batch, channels, *window.shape, *places]).move(0, -1).move(0, -1)
     # A scatter drops what falls on the padding.
-    return indexing.scatter(zeros, range(2, zeros.rank), _reached(context, window, places), blocks, "add")
+    return indexing.scatter(zeros, range(2, zeros.rank), _tap_indices(context, window, places), blocks, "add")
 
 
 @op("DeformConv")
@@ -150,21 +167,30 @@ def _deform_conv(
     group: int,
     offset_group: int,
     kernel_shape: Sequence[int] = (),
-    **sliding: Any,
+    **window_attributes: Any,
 ) -> Traced:
-    window = window_of(spatial_shape(x), _kernel(x, weights, kernel_shape), **sliding)
+    window = window_of(spatial_shape(x), _kernel_shape(x, weights, kernel_shape), **window_attributes)
     windows.check_window_fits(x, window)
-    (batch, channels), places, area = x.shape[:2], window.places(spatial_shape(x)), sizes.product(window.shape)
-    rank, images = len(places), windows.in_groups(x, 1, offset_group)
+    batch, channels = x.shape[:2]
+    places = window.places(spatial_shape(x))
+    area = sizes.product(window.shape)
+    rank = len(places)
+
+    # Each group of channels that shares its offsets is sampled as an image of its own.
+    images = windows.in_groups(x, 1, offset_group)
     images = images.reshape([batch * offset_group, *images.shape[2:]])
     shape = [batch * offset_group, area, *places]
     offsets = need_shape(offsets, [batch, offset_group * area * rank, *places], "the offsets")
     offsets = offsets.reshape([*shape[:2], rank, *places])
-    reached = enumerate(_reached(x.tracer, window, places))
-    coordinates = [indexing.at(offsets, 2, axis) + at.reshape(shape[1:]).to(x.dtype) for axis, at in reached]
+    coordinates = [
+        indexing.at(offsets, 2, axis) + regular.reshape(shape[1:]).to(x.dtype)
+        for axis, regular in enumerate(_tap_indices(x.tracer, window, places))
+    ]
     columns = sampling.interpolate(images, x.tracer.iota(shape), coordinates, sampling.Filter("linear"), "zeros")
     if mask is not None:
         columns *= need_shape(mask, [batch, offset_group * area, *places], "the mask").reshape(shape)
+
     # With each tap as a channel of its own, what remains is a convolution of single pixels.
     weights = weights.reshape([weights.shape[0], weights.shape[1] * area, *[1] * rank])
-    return conv(columns.move(0, 1).reshape([batch, channels * area, *places]), weights, bias, group=group)
+    columns = columns.move(0, 1).reshape([batch, channels * area, *places])
+    return conv(columns, weights, bias, group=group)

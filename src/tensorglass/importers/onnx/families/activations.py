@@ -32,6 +32,6 @@ def _continuous_exponential_linear(x: Traced, *, alpha: float) -> Traced:
 
 @op("Shrink")
 def _shrink(x: Traced, *, bias: float, lambd: float) -> Traced:
-    """The standard's body converts its attributes to the dtype, which may have no fractions and no negatives."""
+    """Shrink, in floats. The standard's body converts the attributes to the dtype, which may be an integer."""
     wide = x.widened() if x.dtype.is_float else x.to(dtypes.f64)
     return select(wide < -lambd, wide + bias, select(wide > lambd, wide - bias, 0)).to(x.dtype)

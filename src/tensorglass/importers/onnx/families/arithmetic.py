@@ -34,8 +34,8 @@ _OPERATORS: dict[str, Callable[..., Traced]] = {
     "Pow": maths.power,
 }
 _PRIMITIVES = {
-    **{name: name.lower() for name in ("Sqrt", "Log", "Tanh", "Erf", "Floor", "Ceil", "Sign")},
-    **{name: name.lower() for name in ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")},
+    **{name: name.lower() for name in ("Sqrt", "Log", "Erf", "Floor", "Ceil", "Sign")},
+    **{name: name.lower() for name in ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
     "Sin": "sine",
     "Cos": "cosine",
     "Exp": "exponential",
@@ -44,11 +44,17 @@ _PRIMITIVES = {
     "Sigmoid": "logistic",
     "Round": "round-nearest-even",
 }
+"""The ops that are one unary primitive."""
+
+
+def _unary(primitive: str, x: Traced) -> Traced:
+    return x.apply(primitive)
+
 
 for _name, _operator in _OPERATORS.items():
     op(_name)(_operator)
 for _name, _primitive in _PRIMITIVES.items():
-    op(_name)(partial(lambda primitive, x: x.apply(primitive), _primitive))
+    op(_name)(partial(_unary, _primitive))
 
 op("Max")(lambda *parts: reduce(Traced.maximum, parts))
 op("Min")(lambda *parts: reduce(Traced.minimum, parts))
@@ -62,7 +68,9 @@ op("IsNaN")(lambda x: x.differs(x))
 @op("IsInf")
 def _is_infinite(x: Traced, *, detect_negative: int, detect_positive: int) -> Traced:
     wide = maths.wide_float(x)  # some narrow floats have no infinity to compare with
-    return (wide.equals(-math.inf) & bool(detect_negative)) | (wide.equals(math.inf) & bool(detect_positive))
+    is_negative = wide.equals(-math.inf) & bool(detect_negative)
+    is_positive = wide.equals(math.inf) & bool(detect_positive)
+    return is_negative | is_positive
 
 
 @op("Mod")
@@ -81,7 +89,8 @@ def _shift(x: Traced, amount: Traced, *, direction: str) -> Traced:
 
 @op("Clip", since=6)
 def _clip(x: Traced, min: Traced | float | None = None, max: Traced | float | None = None) -> Traced:
-    for bound, combine in (min, Traced.maximum), (max, Traced.minimum):
-        if bound is not None:
-            x = combine(x, x.like(bound).reshape(()))
+    if min is not None:
+        x = x.maximum(x.like(min).reshape(()))
+    if max is not None:
+        x = x.minimum(x.like(max).reshape(()))
     return x

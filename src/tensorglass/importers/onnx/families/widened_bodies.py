@@ -1,4 +1,4 @@
-"""Ops whose function body is sound, except that in bf16 or a narrower float each step would round."""
+"""Ops that use the standard's function body, but in f32, since in a narrower float each of its steps would round."""
 
 from functools import partial
 from typing import Any

@@ -1,7 +1,7 @@
 """Fourier transforms and mel filters. A last axis holds a real part and, if it has size 2, an imaginary one."""
 
 from tensorglass.importers.context import Context
-from tensorglass.importers.onnx.casts import numeric
+from tensorglass.importers.onnx.arguments import numeric_dtype
 from tensorglass.importers.onnx.registry import op
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
@@ -12,31 +12,38 @@ from tensorglass.tracing.library.movement import need_shape
 from tensorglass.tracing.tracer import Traced, Tracer, select, stack
 
 
-def _length(scalar: Traced | None, default: Size, tracer: Tracer) -> Size:
-    (length,) = (default,) if scalar is None else scalar.reshape(()).sizes()
+def _positive_size(value: Traced | None, default: Size, tracer: Tracer) -> Size:
+    length = default if value is None else value.reshape(()).sizes()[0]
     if not tracer.assume.at_most(1, length):
         raise Error(f"a length or a step must be positive, not {length}")
     return length
 
 
-def _numbers(x: Traced) -> Traced:
-    """Real or complex, without the last axis."""
-    if x.rank < 2 or (count := x.tracer.assume.exact(x.shape[-1])) not in (1, 2):
+def _from_parts(x: Traced) -> Traced:
+    """The real or complex numbers whose parts lie along the last axis."""
+    count = x.tracer.assume.exact(x.shape[-1]) if x.rank >= 2 else 0
+    if count not in (1, 2):
         raise Error("it needs a signal, and a last axis of size 1 or 2")
     real, *imaginary = (indexing.at(wide_float(x), -1, part) for part in range(count))
     return real.apply("complex", *imaginary) if imaginary else real
 
 
-def _parts(z: Traced) -> Traced:
-    return z.unsqueeze(-1) if z.dtype.is_float else stack([z.apply("real"), z.apply("imag")], -1)
+def _to_parts(z: Traced) -> Traced:
+    if z.dtype.is_float:
+        return z.unsqueeze(-1)
+    return stack([z.apply("real"), z.apply("imag")], -1)
 
 
-def _transform(z: Traced, length: Size, onesided: int, inverse: int = 0) -> Traced:
-    """Along the last axis, which is cut or padded to fit."""
-    length, kind = z.tracer.assume.exact(length), "I" * bool(inverse) + "R" * bool(onesided) + "FFT"
+def _fft(z: Traced, length: Size, onesided: int, inverse: int = 0) -> Traced:
+    """The Fourier transform along the last axis, which is first cut or padded to fit `length`."""
+    length = z.tracer.assume.exact(length)
+    kind = "RFFT" if onesided else "FFT"
+    if inverse:
+        kind = f"I{kind}"
     if kind == "RFFT" and not z.dtype.is_float:
         raise Error("only a real signal has a one-sided spectrum")
-    z = z.to(dtypes.complex_of(z.dtype)) if z.dtype.is_float and kind != "RFFT" else z
+    if z.dtype.is_float and kind != "RFFT":
+        z = z.to(dtypes.complex_of(z.dtype))
     needed = length // 2 + 1 if kind == "IRFFT" else length
     if z.shape[-1] != needed:
         z = z.pad([*[(0, 0)] * (z.rank - 1), (0, needed - z.shape[-1])])
@@ -44,42 +51,53 @@ def _transform(z: Traced, length: Size, onesided: int, inverse: int = 0) -> Trac
 
 
 @op("DFT")
-def _discrete(
+def _dft(
     x: Traced, dft_length: Traced | None = None, axis: Traced | int | None = None, *, inverse: int, onesided: int
 ) -> Traced:
-    axis = x.axis(-2 if axis is None else axis if isinstance(axis, int) else axis.reshape(()).integers()[0])
+    if isinstance(axis, Traced):
+        (axis,) = axis.reshape(()).integers()
+    axis = x.axis(-2 if axis is None else axis)
     if axis == x.rank - 1:
         raise Error("the last axis holds the parts of each number, so it cannot be transformed")
-    length = _length(dft_length, 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis], x.tracer)
-    return _parts(_transform(_numbers(x).move(axis, -1), length, onesided, inverse).move(-1, axis)).to(x.dtype)
+    default_length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    length = _positive_size(dft_length, default_length, x.tracer)
+    signal = _from_parts(x).move(axis, -1)
+    transformed = _fft(signal, length, onesided, inverse).move(-1, axis)
+    return _to_parts(transformed).to(x.dtype)
 
 
 @op("STFT")
-def _short_time(
+def _stft(
     x: Traced, frame_step: Traced, window: Traced | None = None, frame_length: Traced | None = None, *, onesided: int
 ) -> Traced:
-    x = x.unsqueeze(-1) if x.rank == 2 else x  # as PyTorch exports a real signal
+    if x.rank == 2:  # as PyTorch exports a real signal
+        x = x.unsqueeze(-1)
     if x.rank != 3:
         raise Error("the signal needs three axes")
-    tracer, step = x.tracer, _length(frame_step, 1, x.tracer)
-    length = tracer.assume.exact(_length(frame_length, x.shape[1] if window is None else window.size, tracer))
+    tracer = x.tracer
+    step = _positive_size(frame_step, 1, tracer)
+    default_length = x.shape[1] if window is None else window.size
+    length = tracer.assume.exact(_positive_size(frame_length, default_length, tracer))
     if not tracer.assume.at_most(length, x.shape[1]):
         raise Error(f"the signal is shorter than a frame of {length}")
-    shape = (x.shape[1] - length) // step + 1, length
+    frame_count = (x.shape[1] - length) // step + 1
+    shape = frame_count, length
     # In f32, a faint bin may cancel to exactly 0, whose phase models then compute as NaN.
-    frames = indexing.gather(
-        wide_float(x).to(dtypes.f64), [1], [tracer.iota(shape, 0) * step + tracer.iota(shape, 1)], 1
-    )
+    signal = wide_float(x).to(dtypes.f64)
+    times = tracer.iota(shape, 0) * step + tracer.iota(shape, 1)
+    frames = indexing.gather(signal, [1], [times], 1)
     if window is not None:
         frames *= need_shape(window, [length], "the window").to(dtypes.f64).unsqueeze(1)
-    return _parts(_transform(_numbers(frames), length, onesided)).to(x.dtype)
+    return _to_parts(_fft(_from_parts(frames), length, onesided)).to(x.dtype)
 
 
 @op("MelWeightMatrix")
 def _mel_weights(
     bands: Traced, dft_length: Traced, rate: Traced, *edges: Traced, output_datatype: int, context: Context
 ) -> Traced:
-    count, length = _length(bands, 1, context), _length(dft_length, 1, context)
+    """A triangular filter for each band, as a matrix [frequency bin, band]."""
+    count = _positive_size(bands, 1, context)
+    length = _positive_size(dft_length, 1, context)
     # The mel scale is proportional to log(1 + hertz / 700), and its factor cancels.
     lowest, highest = ((edge.reshape(()).to(dtypes.f64) / 700).apply("log-plus-one") for edge in edges)
     pitches = lowest + context.iota([count + 2], 0, dtypes.f64) * ((highest - lowest) / (count + 2))
@@ -88,4 +106,4 @@ def _mel_weights(
     left, peak, right = (corners.slice(0, start, start + count) for start in range(3))
     bins = context.iota([length // 2 + 1, count], 0, dtypes.f64)
     slopes = select(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    return select(bins.equals(peak), 1, slopes.maximum(0)).to(numeric(output_datatype))
+    return select(bins.equals(peak), 1, slopes.maximum(0)).to(numeric_dtype(output_datatype))

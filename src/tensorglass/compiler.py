@@ -43,6 +43,7 @@ from tensorglass.passes.support import refuse_unsupported
 from tensorglass.passes.trace import Pass, Trace
 from tensorglass.passes.user_rules import inline_for_rules, rewrite_model, your_rules
 from tensorglass.system.forking import ForkSafeLock
+from tensorglass.system.garbage import gc_paused
 from tensorglass.system.resources import available_cores
 
 NATIVE_BACKENDS: Mapping[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}
@@ -117,7 +118,7 @@ class Compilation:
         """The module at the stage `input`, or at one in `PIPELINE`."""
         if name == "input":
             return self.input
-        with self._lock:
+        with self._lock, gc_paused():
             module = self.source
             for stage, passes in PIPELINE.items():
                 if stage not in self._stages:
@@ -136,7 +137,7 @@ class Compilation:
     def assembly(self) -> Assembly[Any]:
         """The kernels as LLVM IR, with the plan of their launches and their memory."""
         kernels = self.stage("kernels")
-        with self.blaming("codegen"):
+        with self.blaming("codegen"), gc_paused():
             return backend_for(self.options).assemble(kernels, _symbols_of(kernels), self.trace.schedules)
 
     def specialised(self, sizes: Sizes) -> Compilation:

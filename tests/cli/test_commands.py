@@ -195,6 +195,20 @@ def test_packed_weights_are_shown_as_hlo_that_xla_runs():
     assert_close(run_with_xla(hlo, x), [x @ weights])
 
 
+@pytest.mark.parametrize(
+    ("op", "operands"),
+    [
+        ("softmax", "%x, dimensions=[0]"),
+        ("multiply-add", "%x, %x, %x"),
+        ("cumulate", '%x, 0, dimension=0, operator="add"'),
+    ],
+)
+def test_an_op_of_our_own_is_never_written_as_hlo(op, operands):
+    module = tg.check(tg.parse(f"def @main(%x: f32[8]) {{ %y = {op}({operands}) return %y }}"))
+    with pytest.raises(tg.Error, match=f"HLO has no op {op}"):
+        module.hlo()
+
+
 def test_the_installed_command_exits_cleanly_with_its_threads_running():
     arguments = [sys.executable, "-m", "tensorglass", "run", SOFTMAX, "--size", "rows=9000", "--threads", "2"]
     finished = subprocess.run(arguments, capture_output=True, text=True, timeout=120)

@@ -117,7 +117,7 @@ def test_two_nodes_that_are_fused():
 @pytest.mark.parametrize("pair", [("active", "second"), ("second", "active")])
 def test_two_nodes_that_are_not_fused_have_the_reason_and_the_bytes(pair):
     reason, *cost = lines("layers.tg", *pair, "--size", "n=128")[-3:]
-    assert reason.startswith("tensorglass does not fuse them: %active is kept because %second reads each element many")
+    assert reason.startswith("tensorglass does not fuse them: %active is materialised because %second reads each")
     assert cost == [
         "  that costs 64 KiB of memory traffic, if n=128",
         "    %active, of 32 KiB, is written and read again",

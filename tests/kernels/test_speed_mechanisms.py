@@ -138,6 +138,16 @@ def test_work_on_constants_is_done_when_the_program_is_loaded():
     assert "multiply" in compilation.kernels.text() and "multiply" not in str(launch.kernel)
 
 
+@pytest.mark.parametrize(
+    ("function", "op"), [(lambda x, w: x + w @ w, "multiply-add"), (lambda x, w: x * jnp.floor(w / 2), "floor")]
+)
+def test_work_on_constants_does_not_fuse_with_its_user(function, op):
+    x = whole(400, 400)
+    compilation = compiled(function, x, x[::-1].copy(), constant=[1])
+    (launch,) = launches(compilation)
+    assert op in compilation.kernels.text() and op not in str(launch.kernel)
+
+
 def test_large_packed_weights_are_on_huge_pages(loaded_constants, monkeypatch):
     """The request is recorded instead of made, since a system may have no huge pages to give."""
     requests = []

@@ -11,7 +11,7 @@ from tensorglass.explore.diff import differences
 from tensorglass.formats.files import Choice
 from tensorglass.ir.locations import printable
 from tensorglass.ir.nodes import Node
-from tensorglass.matching.faults import shown
+from tensorglass.matching.phrases import shown
 
 _COLOURS = {"  -": "red", "  +": "green"}
 

@@ -18,10 +18,10 @@ from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, Type
-from tensorglass.matching.faults import brief
 from tensorglass.matching.matches import Match, find
 from tensorglass.matching.nearest import GROUPS_SHOWN, Misses, MissGroup
 from tensorglass.matching.parser import parse
+from tensorglass.matching.phrases import brief
 from tensorglass.passes.rewrite import with_foreign_types
 
 _OPERANDS_SHOWN = 8

@@ -1,6 +1,5 @@
 """Loading a program: reading and decompressing its file, detecting the format, and choosing a module."""
 
-import gc
 import gzip
 import io
 import lzma
@@ -23,7 +22,7 @@ from tensorglass.ir.limits import MOST_TEXT_BYTES, SURELY_FREE
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.weights import DataFile
-from tensorglass.system.forking import after_fork_in_child
+from tensorglass.system.garbage import gc_paused
 from tensorglass.system.resources import free_memory
 
 _TG_COMMENTS = re.compile(r"(?:\s|#[^\n]*+)*+")
@@ -38,8 +37,6 @@ _FROM_OBJECTS: dict[str, Callable[[Any], Module]] = {
     "ModelProto": onnx.from_model,
     "ExportedProgram": pt2.from_program,
 }
-_gc_pauses: list[bool] = []
-"""Not empty while a reader has the garbage collector switched off."""
 
 Choice = int | str | None
 """A module among those of a file: by its position from 0, or by its name."""
@@ -188,7 +185,7 @@ def modules_in(text: str, file: str, progress: Progress | None = None) -> list[F
         text = stablehlo.to_hlo(text, file)
         file = f"{file} (as HLO)"
     try:
-        with _gc_paused():
+        with gc_paused():
             if _STARTS_AS_TG.match(text):
                 module = parse_tg(text, file)
                 return [Found(module.name, module, _span_of_tg(text))]
@@ -236,29 +233,6 @@ def choose(found: Sequence[Found], choice: Choice, file: str) -> Module:
     if len(found) > _MOST_LISTED:
         listed.append("...")
     raise Error(cause, Location(file), [f"choose with --module or module=, among {', '.join(listed)}"])
-
-
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pause the garbage collector. Parsing makes millions of objects and no garbage, and it would double the time."""
-    was_enabled = gc.isenabled()
-    if was_enabled:
-        _gc_pauses.append(True)
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            _resume_gc()
-
-
-def _resume_gc() -> None:
-    if _gc_pauses:
-        _gc_pauses.clear()
-        gc.enable()
-
-
-after_fork_in_child(_resume_gc)  # the thread that was reading is not there to do it
 
 
 @contextmanager

@@ -20,8 +20,8 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Shape
 from tensorglass.ir.types import UNKNOWN, TensorType, Type, without_layouts
-from tensorglass.matching.faults import suggestion
 from tensorglass.matching.node_patterns import KNOWN_OPS
+from tensorglass.matching.phrases import suggestion
 from tensorglass.matching.replacements import OF_THE_RESULT
 from tensorglass.matching.type_patterns import as_type
 from tensorglass.matching.value_patterns import constant_data

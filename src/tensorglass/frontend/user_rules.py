@@ -12,8 +12,8 @@ from tensorglass.ir.errors import Error, Refusal
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import TensorType
-from tensorglass.matching.faults import brief
 from tensorglass.matching.patterns import Pattern, as_pattern
+from tensorglass.matching.phrases import brief
 from tensorglass.matching.rules import Build, Label, Rule, parameters_of
 from tensorglass.tracing import graph
 from tensorglass.tracing.surface.movement import broadcast_to

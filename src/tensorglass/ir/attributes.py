@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorglass.ir.weights import ARRAY
 
+_NESTED = (tuple, dict)
 _SAMPLE = 256
 """How many leading elements of an array go into its hash."""
 
@@ -47,12 +48,14 @@ class Elided:
 
 def parts_of(value: Any) -> Iterator[Any]:
     """The leaves of nested tuples and dictionaries."""
-    if isinstance(value, tuple | dict):
-        parts = value.values() if isinstance(value, dict) else value
-        for part in parts:
-            yield from parts_of(part)
-    else:
+    if not isinstance(value, _NESTED):
         yield value
+        return
+    for part in value.values() if isinstance(value, dict) else value:
+        if isinstance(part, _NESTED):
+            yield from parts_of(part)
+        else:  # every pass comes here for every node, and a generator for each leaf would double the time
+            yield part
 
 
 def map_parts(value: Any, change: Callable[[Any], Any]) -> Any:

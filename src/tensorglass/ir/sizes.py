@@ -173,11 +173,21 @@ class Polynomial:
         return -self + other
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self._scaled(other)
         return _collect(
             (tuple(sorted(left + right, key=str)) if right else left, a * b)
             for left, a in self.terms.items()
-            for right, b in terms(other).items()
+            for right, b in other.terms.items()
         )
+
+    def _scaled(self, factor: int) -> Size:
+        """The product with a number, which is the commonest by far, and leaves no like terms to collect."""
+        if factor == 0:
+            return 0
+        if factor == 1:
+            return self
+        return Polynomial({monomial: coefficient * factor for monomial, coefficient in self.terms.items()})
 
     __rmul__ = __mul__
 
@@ -328,8 +338,15 @@ def stride(size: Size, variable: Atom) -> Size | None:
     """
     if variable not in leaves(size):
         return 0
-    slope, rest = _divide_exactly(size, variable.size)
-    return None if variable in leaves(slope) | leaves(rest) else slope
+    slope = []
+    for monomial, coefficient in terms(size).items():
+        others = tuple(atom for atom in monomial if atom != variable)
+        power = len(monomial) - len(others)
+        if power > 1 or any(variable in leaves(atom.size) for atom in others):
+            return None
+        if power == 1:
+            slope.append((others, coefficient))
+    return _collect(slope)
 
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:

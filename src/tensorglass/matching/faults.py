@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from difflib import get_close_matches
+from collections.abc import Mapping, Sequence
 from textwrap import indent
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from tensorglass.formats.tg.spelling import name_text, value_text
-from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.locations import printable
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import Layout, Type
+from tensorglass.matching.phrases import shown
 
 Captures = Mapping[str, Any]
 """What each named capture has matched so far. It is never changed in place, so backtracking has nothing to undo."""
@@ -21,7 +17,6 @@ Captures = Mapping[str, Any]
 Place = tuple[str, Any, "Place | None"]
 """The path from the root of a match to a subject: a step such as "operand 1", its parent, and the parent's place."""
 
-_LONGEST_LINE = 160
 _MOST_RELATED = 10
 
 
@@ -121,32 +116,3 @@ def closest_of(heading: str, labels: Sequence[object], attempts: Sequence[Assess
         return closest
     choice = FailedChoice(heading, labels, attempts, closest)
     return Assessment(closest.score, (choice,), closest.captures)
-
-
-def suggestion(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
-    """The known names that a misspelt one may stand for, as the end of a message."""
-    longer = sorted(name for name in known if len(word) > 2 and name.startswith(word.lower()))
-    alike = longer[:3] or get_close_matches(word.lower(), known, 1, cutoff)
-    return f"; is it {' or '.join(alike)}?" if alike else ""
-
-
-def shown(subject: Any) -> str:
-    """A subject on one short line. A node is printed without the attributes that we do not interpret."""
-    if isinstance(subject, Node):
-        known = {name: value for name, value in subject.attributes.items() if not isinstance(value, Verbatim)}
-        text = str(Node(subject.op, subject.operands, known, subject.type, subject.name))
-    else:
-        text = brief(subject)
-    if len(text) > _LONGEST_LINE:
-        return text[: _LONGEST_LINE - 3] + "..."
-    return text
-
-
-def brief(value: Any) -> str:
-    """Anything that can be captured, on one line, with each node as its name."""
-    if isinstance(value, Node):
-        return f"%{name_text(value.name)}" if value.name else value.op
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(brief, value))}]"
-    text = str(value) if isinstance(value, np.ndarray) else value_text(value)
-    return text.replace("\n", " ")

@@ -11,8 +11,9 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.matching.faults import Assessment, Fault, brief
+from tensorglass.matching.faults import Assessment, Fault
 from tensorglass.matching.patterns import Pattern, Test, Users, as_pattern
+from tensorglass.matching.phrases import brief
 
 
 @dataclass(slots=True)

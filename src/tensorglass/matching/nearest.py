@@ -9,7 +9,7 @@ from tensorglass.ir.errors import counted
 from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.matching.faults import Assessment, brief
+from tensorglass.matching.faults import Assessment
 from tensorglass.matching.matches import Match, candidates, find, functions_of, match, users_in, users_within
 from tensorglass.matching.node_patterns import Application, applied
 from tensorglass.matching.patterns import (
@@ -23,6 +23,7 @@ from tensorglass.matching.patterns import (
     has_solution,
     patterns_in,
 )
+from tensorglass.matching.phrases import brief
 from tensorglass.matching.rules import Rule
 
 GROUPS_SHOWN = 5

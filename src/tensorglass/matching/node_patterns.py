@@ -7,7 +7,7 @@ from typing import Any
 from tensorglass.formats.tg.spelling import name_text, string, value_text
 from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.nodes import Node
-from tensorglass.matching.faults import Assessment, Captures, Fault, Place, brief, closeness, shown, suggestion
+from tensorglass.matching.faults import Assessment, Captures, Fault, Place, closeness
 from tensorglass.matching.hlo_values import interpreted
 from tensorglass.matching.lists import ListPattern, item_text
 from tensorglass.matching.patterns import (
@@ -23,6 +23,7 @@ from tensorglass.matching.patterns import (
     has_solution,
     solve_any,
 )
+from tensorglass.matching.phrases import brief, shown, suggestion
 from tensorglass.matching.type_patterns import require_count
 from tensorglass.matching.value_patterns import constant_data, describe_data, is_everywhere, value
 from tensorglass.primitives import OPS

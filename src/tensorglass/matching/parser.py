@@ -20,7 +20,6 @@ from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.dtypes import DTYPES
 from tensorglass.ir.errors import Error
 from tensorglass.matching import lists, node_patterns, type_patterns, value_patterns
-from tensorglass.matching.faults import suggestion
 from tensorglass.matching.hlo_values import interpreted
 from tensorglass.matching.node_patterns import (
     COMPARISONS,
@@ -33,6 +32,7 @@ from tensorglass.matching.node_patterns import (
     verify_attribute,
 )
 from tensorglass.matching.patterns import ANYTHING, AnyOf, Capture, Pattern, all_of, any_of, has_solution
+from tensorglass.matching.phrases import suggestion
 from tensorglass.primitives import OPS
 
 _NAME = re.compile(r"[A-Za-z_]\w*+(?:[.-]\w++)*+")

@@ -18,7 +18,8 @@ from typing import Any
 from tensorglass.ir.attributes import frozen
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
-from tensorglass.matching.faults import NO_FAULTS, Assessment, Captures, Fault, Place, brief, closest_of
+from tensorglass.matching.faults import NO_FAULTS, Assessment, Captures, Fault, Place, closest_of
+from tensorglass.matching.phrases import brief
 
 Users = Callable[[Node], Iterable[Node]]
 """Gives each user of a node, once for each use."""

@@ -10,9 +10,9 @@ from tensorglass.ir.dtypes import DTYPES, Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.types import UNKNOWN, Layout, TensorType, TupleType, Type, map_tensors
-from tensorglass.matching.faults import shown
 from tensorglass.matching.lists import ListPattern, item_text
 from tensorglass.matching.patterns import ANYTHING, MISSING, Pattern, Precedence, Projection, Test, as_pattern
+from tensorglass.matching.phrases import shown
 from tensorglass.matching.value_patterns import value
 
 KINDS = {

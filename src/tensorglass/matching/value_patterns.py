@@ -15,10 +15,10 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Polynomial
 from tensorglass.ir.weights import StoredArray
-from tensorglass.matching.faults import brief, shown
 from tensorglass.matching.hlo_values import entry_of, interpreted, items_of, words_of
 from tensorglass.matching.lists import ListPattern, item_text, many
 from tensorglass.matching.patterns import MISSING, Pattern, Projection, Test, all_of
+from tensorglass.matching.phrases import brief, shown
 from tensorglass.primitives.elementwise.definition import computable
 
 _LARGEST_LISTED = 4096

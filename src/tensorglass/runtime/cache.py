@@ -38,10 +38,15 @@ _MOST_CARRIED = 16
 @cache
 def _compiler_version() -> str:
     """A text that changes with any of our source files, and with the versions of Python, NumPy and LLVM."""
-    package = Path(__file__).parent.parent
-    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
-    contents = xxh3_128_digest(b"".join(file.read_bytes() for file in files))
-    return repr([sys.version_info[:2], np.__version__, llvmlite.__version__, contents])
+    hasher = xxh3_128()
+    # Every process that compiles waits for this, and pathlib would take three times as long.
+    for folder, subfolders, names in os.walk(Path(__file__).parent.parent):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".ll")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    hasher.update(file.read())
+    return repr([sys.version_info[:2], np.__version__, llvmlite.__version__, hasher.digest()])
 
 
 class CacheEntry:

@@ -26,6 +26,12 @@ class Roofline:
         _, memory_rate = self.bandwidths[-1]
         return memory_rate
 
+    def best_of(self, other: Roofline) -> Roofline:
+        """The higher of two measurements of one device, at each level."""
+        pairs = zip(self.bandwidths, other.bandwidths, strict=True)
+        bandwidths = [(capacity, max(rate, other_rate)) for (capacity, rate), (_, other_rate) in pairs]
+        return Roofline(max(self.flops, other.flops), bandwidths)
+
 
 def bandwidth_levels(measure: Callable[[int], float], smallest: int, largest: int) -> list[tuple[int, float]]:
     """The levels of a roofline, from the bandwidth that `measure` finds at working sets from `largest` down.

@@ -3,8 +3,6 @@
 import math
 import os
 
-import psutil
-
 from tensorglass.system import cgroups
 
 
@@ -18,6 +16,8 @@ def available_cores() -> int:
 
 def free_memory() -> int:
     """The bytes that are still free: the least that the machine, the container and `ulimit -v` allow."""
+    import psutil  # only large allocations ask, and it takes 10 ms to import
+
     allowances = [psutil.virtual_memory().available + psutil.swap_memory().free]
     if hasattr(psutil, "RLIMIT_AS"):  # other systems do not enforce it
         process = psutil.Process()

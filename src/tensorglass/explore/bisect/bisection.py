@@ -36,7 +36,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Names, Node, post_order
 from tensorglass.ir.types import tensors_in
 from tensorglass.ir.values import arrays_in, map_arrays
-from tensorglass.matching.faults import shown
+from tensorglass.matching.phrases import shown
 from tensorglass.matching.rewriting import Firing
 from tensorglass.matching.rules import Label
 from tensorglass.passes.legalize import legalize

@@ -22,7 +22,7 @@ from tensorglass.ir.locations import printable
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.matching.faults import brief, shown
+from tensorglass.matching.phrases import brief, shown
 from tensorglass.passes.rewrite import typed_if_possible
 
 _DESCRIPTIVE_ATTRIBUTES = {ORDER, "stack_frames", "entry_computation_layout"}

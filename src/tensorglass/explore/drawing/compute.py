@@ -33,7 +33,7 @@ from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.printing import prints
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import UNKNOWN, without_layouts
-from tensorglass.matching.faults import brief
+from tensorglass.matching.phrases import brief
 from tensorglass.matching.value_patterns import constant_data
 
 Colours = Mapping[Any, Hashable] | Callable[[Node], Hashable]

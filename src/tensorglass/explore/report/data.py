@@ -18,10 +18,13 @@ from tensorglass.ir.locations import printable
 from tensorglass.ir.modules import Module
 from tensorglass.passes.options import Options
 from tensorglass.passes.rewrite import typed_if_possible, with_foreign_types
+from tensorglass.runtime.devices import Device
 from tensorglass.runtime.dispatch import Dispatcher, signature_of
 from tensorglass.runtime.profiles import Profile, profile
+from tensorglass.runtime.roofline import Roofline
 
 _MOST_BUFFERS = 20_000
+_MOST_REMEASUREMENTS = 3
 _TOP = 12
 _NUMBERS_ONLY = ("levels", "lasting", "functions", "arrivals", "departures", "histories")
 """These keys have no text of their own, and are too large to be searched for some."""
@@ -30,6 +33,16 @@ _NUMBERS_ONLY = ("levels", "lasting", "functions", "arrivals", "departures", "hi
 def report_data(module: Module, options: Options, sizes: Mapping[str, int], is_timed: bool) -> dict[str, Any]:
     """The data of the report. If it `is_timed`, the program is run, and all that is shown is of the code that ran."""
     return _Report(Lineage(with_foreign_types(module), options, sizes), sizes, is_timed).data()
+
+
+def _roofline_for(kernels: Sequence[dict[str, Any]], measured: Profile, device: Device) -> Roofline:
+    """The device's limits. Other processes can only lower a measurement, so one that a kernel beats is repeated."""
+    roofline = device.limits()
+    for _ in range(_MOST_REMEASUREMENTS):
+        if all(kernel.get("shareOfLimit", 0) <= 1 for kernel in with_times(kernels, measured, roofline)):
+            break
+        roofline = roofline.best_of(device.limits())
+    return roofline
 
 
 class _Report:
@@ -80,7 +93,7 @@ class _Report:
         if self._timed:
             measured, dispatcher = self._timed
             assert dispatcher.device
-            roofline = dispatcher.device.limits()
+            roofline = _roofline_for(kernels, measured, dispatcher.device)
             data["kernels"] = with_times(kernels, measured, roofline)
             data["profile"] = {"threads": measured.threads, **asdict(roofline)}
 

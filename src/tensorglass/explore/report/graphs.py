@@ -15,7 +15,7 @@ from tensorglass.ir.attributes import Verbatim
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.origins import Origin
-from tensorglass.matching.faults import shown
+from tensorglass.matching.phrases import shown
 from tensorglass.runtime.profiles import in_region
 
 _MOST_QUOTED = 50_000

@@ -161,7 +161,9 @@ class Costs:
         if all(primitive.op == "reshape" or primitive.op in PASSES_ON for primitive in primitives):
             return NodeCost(flops, 0)
         stored = {source: wanted for source, wanted in demands.items() if source.op not in _NEVER_STORED}
-        return NodeCost(flops, self.ruler.bytes(node.type) + self._bytes_read(stored))
+        # Of several results, the expansion has only those that are used.
+        written = primitives[-1].type if primitives[-1].op == "tuple" else node.type
+        return NodeCost(flops, self.ruler.bytes(written) + self._bytes_read(stored))
 
     def _propagate(self, nodes: Sequence[Node], demands: Demands, in_place: Container[Node] = ()) -> int:
         """Move the demands on some nodes back to the values that those read, and return the FLOPs on the way."""

@@ -17,7 +17,7 @@ from tensorglass.formats.hlo.source_map import scope_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.matching.faults import shown
+from tensorglass.matching.phrases import shown
 from tensorglass.passes.control_flow import control_functions
 
 _NEEDS_NO_KERNEL = {

@@ -25,6 +25,9 @@ _NOT_LISTED = {
 }
 _OPCODES = {"materialize": "copy"}
 """The ops of our own that mean the same as one of HLO's."""
+_OUR_OWN = frozenset(
+    (*OPS_BEYOND_HLO, "cumulate", "multiply-add", "require", "size", "softmax", "log-softmax", "layer-norm", "rms-norm")
+)
 
 
 @prints("hlo")
@@ -57,7 +60,7 @@ def _computation(function: Function) -> Iterator[str]:
 
 
 def _check_expressible(node: Node) -> None:
-    if node.op in OPS_BEYOND_HLO:
+    if node.op in _OUR_OWN:
         raise Error(f"HLO has no op {node.op}")
     if node.op == "literal" or node.op.startswith("ops.") or (node.op == "parameter" and node.type is UNKNOWN):
         raise Error("HLO has only typed primitives, so the module must be checked and not generic")

@@ -149,7 +149,7 @@ def follow(nodes: Sequence[Node], indices: Mapping[Node, Index]) -> Index | Refu
     for node in nodes:
         found = {_consumer_index(node, operand, reached[operand]) for operand in node.operands if operand in reached}
         if None in found:
-            return Refusal("%{node.name} does not take its operand element for element", node=node)
+            return Refusal("%{node.name} is not elementwise in its operand", node=node)
         if len(found) > 1:
             return Refusal("%{node.name} reads its operands in different orders", node=node)
         index = next(iter(found), None)

@@ -23,7 +23,7 @@ from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Index, Size, Symbol, estimate
 from tensorglass.ir.types import tensors_in
 from tensorglass.passes.fusion.elements import Elements, cone, domain, follow, is_scalar_constant
-from tensorglass.passes.fusion.roots import choose_roots, is_computed
+from tensorglass.passes.fusion.roots import choose_roots, constant_bytes, is_computed, is_worth_computing_ahead
 from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import Category
@@ -34,6 +34,7 @@ _FEWEST_ROWS = 16
 """Threads share out the rows, so fewer would leave some idle."""
 _SHORTEST_ROW = 16
 """Vectors run along a row, so a shorter one would not fill them."""
+_NOT_FUSED = "%{producer.name} is materialised because {kept}, and %{root.name} is in another kernel because {apart}"
 KeepsAlone = Callable[[Node], Refusal | None]
 """A back end's reason, if it has one, that nothing may join the kernel of a node."""
 
@@ -66,7 +67,9 @@ class Grouping:
     def __init__(self, function: Function, module: Module, keeps_alone: KeepsAlone) -> None:
         self.module = module
         self._keeps_alone = keeps_alone
-        self.roots = choose_roots(function)
+        self._function = function
+        self._constants = constant_bytes(function.nodes, {})
+        self.roots = choose_roots(function, self._constants)
         in_memory = (node for node in function.nodes if not (is_computed(node) or is_scalar_constant(node)))
         self._boundary = {*self.roots, *in_memory}
         """The nodes that are not inlined into their consumers."""
@@ -129,17 +132,16 @@ class Grouping:
 
     def _record_edges(self, nodes: Sequence[Node], refusals: Mapping[Group, Refusal]) -> None:
         """Note for each edge into a cone whether it was fused, and if not, why."""
-        template = "%{producer.name} is kept because {kept}, and %{root.name} is in another kernel because {apart}"
         root = nodes[-1]
         edges = self._group_of[root].edges
         for consumer in nodes:
             for producer in filter(is_computed, dict.fromkeys(consumer.operands)):
                 apart = refusals.get(self._group_of[producer]) if producer in self.roots else None
-                if apart is None:
-                    edges[producer, consumer] = None
-                else:
-                    kept = self.roots[producer]
-                    edges[producer, consumer] = Refusal(template, producer=producer, kept=kept, root=root, apart=apart)
+                refusal = None
+                if apart is not None:
+                    refusal = Refusal(_NOT_FUSED, producer=producer, kept=self.roots[producer], root=root, apart=apart)
+                # A consumer may be inlined into several roots. The first of them decided which kernel it is in.
+                edges.setdefault((producer, consumer), refusal)
 
     def _join(self, nodes: Sequence[Node], group: Group, sources: Sequence[Group]) -> Refusal | None:
         """Add the root of a cone to a group, or say why not. `sources` are all the groups that the cone consumes."""
@@ -151,12 +153,14 @@ class Grouping:
             return None
         leader = group.roots[0]
         if OPS[leader.op].fill:
-            return Refusal("%{leader.name} writes its result piece by piece", leader=leader)
+            return Refusal("%{leader.name} writes its result in several loop nests", leader=leader)
+        if root not in self._constants and self._runs_at_load(group):
+            return Refusal("that kernel runs only once, when the program is loaded")
         if (refusal := self._keeps_alone(leader)) is not None:
             return refusal
         if latest is not group and group.is_read:
             later = (latest.roots or list(latest.nodes))[0]
-            return Refusal("it must wait for %{later.name}, and other users cannot", later=later)
+            return Refusal("it needs %{later.name}, for which that kernel's other readers cannot wait", later=later)
         if len(group.nodes) + len(nodes) > _MOST_NODES:
             return Refusal("that kernel already has {count} ops", count=len(group.nodes))
         in_loop = self._add_epilogue(nodes, group)
@@ -167,6 +171,11 @@ class Grouping:
         if latest is not group:
             group.position = next(self._positions)  # nothing reads it yet, so it can wait
         return None
+
+    def _runs_at_load(self, group: Group) -> bool:
+        if not all(root in self._constants for root in group.roots):
+            return False
+        return any(is_worth_computing_ahead(root, self._function, self._constants) for root in group.roots)
 
     def _add_epilogue(self, nodes: Sequence[Node], group: Group) -> Refusal | None:
         """Compute the root of a cone in the group's last loop nest, or say why not."""

@@ -60,11 +60,10 @@ class _Demand:
         return len(self.places) > 1 or self.broadcaster is not None
 
 
-def choose_roots(function: Function) -> dict[Node, Refusal]:
-    """Each fusion root, with the reason that it is not inlined into its consumers."""
+def choose_roots(function: Function, constants: Mapping[Node, int]) -> dict[Node, Refusal]:
+    """Each fusion root, with the reason that it is not inlined. `constant_bytes` gives `constants`."""
     roots: dict[Node, Refusal] = {}
     demands: defaultdict[Node, _Demand] = defaultdict(_Demand)
-    constants = constant_bytes(function.nodes, {})
     for node in reversed(function.nodes):
         demand = demands.pop(node, _Demand())
         if not is_computed(node):
@@ -120,7 +119,7 @@ def _must_materialise(node: Node, function: Function) -> Refusal | None:
     if node is function.result:
         return Refusal("it is the result")
     if not is_inlinable(node):
-        return Refusal("it takes loops of its own")
+        return Refusal("it needs its own loop nest")
     for user in function.users[node]:
         if not is_computed(user):
             is_result = user is function.result and user.op == "tuple"

@@ -151,7 +151,7 @@ class Compilation:
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """Give a user's error a place, and report any other failure as a bug in the named pass."""
+        """Give a user's error a source location if it has none, and report any other failure as a bug in the pass."""
         try:
             yield
         except Error as error:
@@ -166,6 +166,7 @@ class Compilation:
             raise CompilerBug(name, f"{type(error).__name__}: {error}") from error
 
     def _run(self, stage: str, module: Module, passes: Sequence[tuple[str, Pass]]) -> None:
+        """Run the named passes of one stage, and keep the result."""
         trace = self.trace.copy()  # so that a stage which fails or is interrupted leaves nothing behind
         for name, transform in passes:
             with self.blaming(name):
@@ -173,6 +174,7 @@ class Compilation:
         self.trace, self._stages[stage] = trace, module
 
     def _branch(self, stage: str, options: Options, name: str, transform: Pass) -> Compilation:
+        """A compilation that shares this one's work up to `bound`, and makes `stage` from that with `transform`."""
         bound = self.stage("bound")
         branch = Compilation(self.input, options)
         branch.source = self.source
@@ -183,12 +185,14 @@ class Compilation:
 
 
 def _name_of(transform: Pass) -> str:
+    """The name of a pass in the trace. Importing has one name, whether of a whole module or of a region."""
     return IMPORT if transform is import_ops else transform.__name__
 
 
 def _symbols_of(module: Module) -> list[Atom]:
     """The symbolic sizes whose values native code is given, those of the parameters first."""
-    nodes = [*module.entry.parameters, *(node for function in module.functions.values() for node in function.nodes)]
+    all_nodes = [node for function in module.functions.values() for node in function.nodes]
+    nodes = [*module.entry.parameters, *all_nodes]
     in_graphs = [symbol for node in nodes for symbol in symbols_in(node.type, node.attributes)]
     in_kernels = [symbol for kernel in module.kernels.values() for symbol in sorted(symbols_of(kernel), key=str)]
     return list(dict.fromkeys(in_graphs + in_kernels))

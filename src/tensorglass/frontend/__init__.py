@@ -1,1 +1,1 @@
-"""Writing programs in Python: the builder, and the lazy tensor."""
+"""Writing programs in Python: the builder, the lazy tensor, and the terms that users' rules build with."""

@@ -53,7 +53,8 @@ class Builder:
         wanted = _type(type)
         # The latest node is renamed in place. Any other may have users already, so it is copied.
         is_new = nodes and nodes[-1] is node and not node.name and node is not self._scope.result
-        if not is_new or (node.type is not UNKNOWN and wanted not in (UNKNOWN, node.type)):
+        has_other_type = node.type is not UNKNOWN and wanted not in (UNKNOWN, node.type)
+        if not is_new or has_other_type:
             node = self._add(Node("copy", (node,)))
         nodes[-1] = replace(node, name=_name(name), type=node.type if wanted is UNKNOWN else wanted)
         if isinstance(value, Value) and value.node is node:
@@ -65,7 +66,7 @@ class Builder:
         return self._make("tuple", elements, {})
 
     def ret(self, *values: Any) -> None:
-        """The result of the function, the branch or the case that is being built. Several make a tuple."""
+        """Set the result of the function, the branch or the case that is being built. Several make a tuple."""
         if self._scope.result:
             raise mistake(f"the {self._scope.what} already has its result")
         self._scope.need_finished()
@@ -74,7 +75,7 @@ class Builder:
     # Functions
 
     def declare(self, name: str) -> Global:
-        """A function that is defined later, so that two can call one another."""
+        """Forward-declare a global function, for mutual recursion."""
         return Global(self, _name(name))
 
     @contextmanager
@@ -198,6 +199,7 @@ class Builder:
             self._scope = outer
 
     def _inner(self, what: str, returns: Type = UNKNOWN) -> Any:
+        """Like `_enter`, for a closure or a branch that is nested in the current block."""
         self._scope.need_finished()
         return self._enter(OpenBlock(self._scope.owner, what, self._scope, caller(), returns))
 
@@ -218,6 +220,7 @@ class Builder:
         return Value(self, self._scope, self._add(node))
 
     def _node_of(self, value: Any) -> Node:
+        """The node for anything that may be an operand. One that is not yet a `Value` is added to the block."""
         if isinstance(value, Value):
             if not self._scope.sees(value._scope):
                 raise mistake(f"this value belongs to the {value._scope.what} at {value._scope.location}, not here")

@@ -26,7 +26,10 @@ def data_node(array: Array, location: Location | None) -> Node:
 
 
 def function_for(result: Node, first: Sequence[Node] = ()) -> tuple[Function, list[Node]]:
-    """The function that computes `result`, and the leaves that are its parameters after those of `first`."""
+    """The function that computes `result`, and the leaves that it found in the graph.
+
+    Its parameters are the nodes of `first`, and then those leaves.
+    """
     nodes = list(post_order([result], set(first)))
     leaves = [node for node in nodes if node.op in (DATA, TRACED)]
     body = Body((), [node for node in nodes if node.op not in (DATA, TRACED)], result, result.location)

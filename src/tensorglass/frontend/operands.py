@@ -23,6 +23,7 @@ from tensorglass.ir.sizes import Polynomial, Size
 from tensorglass.tracing.surface import PREFIX
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
+"""The prefixes of the paths whose stack frames are not the user's."""
 
 
 class Operand(ABC):
@@ -38,12 +39,12 @@ class Operand(ABC):
         """Apply a surface op to some operands, of which this is one."""
 
     def _outranks(self) -> bool:
-        """Whether this operand decides what an op gives when it meets an operand of another kind."""
+        """Whether this operand's class takes priority in a mixed op, as a `Value` or a `Term` does over a `Tensor`."""
         return False
 
 
 def apply(name: str, *operands: Any, **attributes: Any) -> Any:
-    """Apply the surface op `ops.NAME` in the way of its operands' kind. An attribute that is None is left out."""
+    """Apply the surface op `ops.NAME`, dispatching on its operands' class. An attribute that is None is left out."""
     ours = [operand for operand in operands if isinstance(operand, Operand)]
     if not ours:
         raise mistake(f"{PREFIX}{name} needs a Tensor or a value of a Builder among its operands")
@@ -116,6 +117,7 @@ def to_array(data: Any, dtype: Any = None) -> Array:
 
 
 def _holds_arrays(data: Any) -> bool:
+    """Whether the first element of some nested lists has a dtype of its own."""
     while isinstance(data, list | tuple) and data:
         data = data[0]
     return hasattr(data, "dtype")

@@ -16,7 +16,7 @@ def _can_be_operand(value: Any) -> bool:
 
 
 def _as_numpy_calls_it(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """`np.sum(tensor)` calls the method `sum`, with arguments of its own."""
+    """Make a reduction a method that accepts the keywords which NumPy passes, as in `np.sum(tensor)`."""
 
     @wraps(reduce)
     def method(
@@ -30,7 +30,7 @@ def _as_numpy_calls_it(reduce: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _one_or_several(arguments: tuple[Any, ...]) -> Any:
-    """NumPy's methods take both `reshape(2, 3)` and `reshape((2, 3))`."""
+    """Unwrap a single argument, since NumPy's methods take both `reshape(2, 3)` and `reshape((2, 3))`."""
     return arguments[0] if len(arguments) == 1 else arguments
 
 

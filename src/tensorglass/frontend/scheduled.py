@@ -55,6 +55,7 @@ def scheduled_kernels(compilation: Compilation) -> list[ScheduledKernel]:
 
 
 def _describe(fusion: Node, loops: Kernel, module: Module) -> ScheduledKernel:
+    """Describe a fusion as an expression tree, with its parameters as loads and its results under stores."""
     function = module.functions[fusion.attributes["calls"].name]
     chains = _view_chains(function, leaders={names[0] for names in fusion.attributes["nests"]})
     loads_of: dict[str, tuple[Access, ...]] = {}
@@ -78,7 +79,10 @@ def _describe(fusion: Node, loops: Kernel, module: Module) -> ScheduledKernel:
 
 
 def _view_chains(function: Function, leaders: set[str]) -> dict[Node, dict[tuple[Node, ...], None]]:
-    """For each node, the sequences of views through which the loops of the kernel see it."""
+    """For each node, the chains of view ops between it and the kernel's loops, as an ordered set.
+
+    `leaders` names the first node of each loop nest, which the loops index directly.
+    """
     chains: defaultdict[Node, dict[tuple[Node, ...], None]] = defaultdict(dict)
     for node in reversed(function.nodes):
         own = [()] if node.name in leaders or not chains[node] else list(chains[node])

@@ -31,7 +31,7 @@ class Tensor(Operators):
     """An immutable array with NumPy's spelling, which computes nothing until `numpy()` is called."""
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
-        """An array is copied, so changing it later changes nothing here."""
+        """Make a tensor from an array, a number or nested lists. The data is copied."""
         if isinstance(data, Tensor):
             self._node: Node = (data if dtype is None else data.astype(dtype)).node
         else:
@@ -141,6 +141,7 @@ class Tensor(Operators):
         return self._values().copy()
 
     def _values(self) -> Array:
+        """The tensor's own array, not a copy. The first call compiles and runs the graph, and then drops it."""
         if self._node.op != DATA:
             function, leaves = function_for(self._node)
             if any(leaf.op == TRACED for leaf in leaves):
@@ -203,7 +204,7 @@ class Tensor(Operators):
 
 
 def _promoted(op: str, operands: Sequence[Any]) -> list[Node]:
-    """Type promotion: some nodes and numbers as nodes, with one dtype for those that the op wants alike."""
+    """Type promotion: turn numbers into nodes, and convert the operands that must share a dtype (the op's peers)."""
     record = SURFACE[op]
     peers = record.peers_in(range(len(operands)))
     dtype = _common_dtype([operands[position] for position in peers], record.needs_floats)
@@ -223,7 +224,7 @@ def _promoted(op: str, operands: Sequence[Any]) -> list[Node]:
 
 
 def _common_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
-    """The dtype that NumPy would promote to, but with 32 bits where NumPy chooses 64 out of nowhere."""
+    """The dtype that NumPy would promote to, but with 32 bits where NumPy would default to 64."""
     tensors = [operand.dtype.numpy for operand in operands if isinstance(operand, Node)]
     numbers = {default_dtype(operand) for operand in operands if is_number(operand)}
     try:

@@ -39,7 +39,7 @@ class Terms:
         self._known: dict[Node, Term] = {}
 
     def of(self, value: Any) -> Any:
-        """A capture with each of its nodes as a term."""
+        """Wrap each node of a pattern's capture in a term. Any other value stays as it is."""
         if isinstance(value, Node):
             return self._known.setdefault(value, Term(value, self))
         return tuple(map(self.of, value)) if isinstance(value, tuple) else value
@@ -184,6 +184,7 @@ def _attribute(op: str, name: str, value: Any) -> Any:
 
 
 def _frozen(value: Any) -> Any:
+    """A user's attribute with tuples for its lists and ranges, and Python's integers for NumPy's."""
     if isinstance(value, dict):
         return {name: _frozen(part) for name, part in value.items()}
     if isinstance(value, list | tuple | range):

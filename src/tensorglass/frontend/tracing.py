@@ -30,12 +30,14 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
 
     @lru_cache(_MOST_SIGNATURES)
     def trace(structure: Hashable, types: tuple[TensorType, ...]) -> Callable[[list[Array]], Any] | None:
+        """Trace and compile for one signature. It gives None if the function closes over an outer `jit`'s argument."""
         parameters = [Node(TRACED, type=type, location=caller()) for type in types]
         arguments, named = _unflatten(structure, map(Tensor._of, parameters))
         results: list[Any] = []
         result_structure = _flatten(function(*arguments, **named), results)
         _need_plain(result_structure)
-        whole, closed_over = function_for(graph.apply("tuple", *(Tensor(x).node for x in results)), parameters)
+        result_tuple = graph.apply("tuple", *(Tensor(x).node for x in results))
+        whole, closed_over = function_for(result_tuple, parameters)
         if any(leaf.op == TRACED for leaf in closed_over):
             return None
         program = program_for(whole)
@@ -84,7 +86,9 @@ def _flatten(value: Any, tensors: list[Any]) -> Hashable:
         return type(value), None, tuple(_flatten(part, tensors) for part in value)
     if not isinstance(value, Hashable):
         raise mistake(f"jit cannot tell one {type(value).__name__} from another, since it cannot be hashed")
-    return type(value), value, repr(value) if isinstance(value, float) else None  # 1 is not 1.0, nor 0.0 -0.0
+    # Equal keys must trace alike: the type tells 1 from 1.0, and the spelling tells 0.0 from -0.0.
+    spelling = repr(value) if isinstance(value, float) else None
+    return type(value), value, spelling
 
 
 def _need_plain(structure: Any) -> None:
@@ -106,4 +110,7 @@ def _unflatten(structure: Any, tensors: Iterator[Tensor]) -> Any:
     if not isinstance(parts, tuple):
         return value
     filled = [_unflatten(part, tensors) for part in parts]
-    return kind(*value, filled) if issubclass(kind, dict) else getattr(kind, "_make", kind)(filled)
+    if issubclass(kind, dict):
+        return kind(*value, filled)  # `value` holds the factory of a defaultdict
+    from_iterable = getattr(kind, "_make", kind)  # a named tuple has `_make`
+    return from_iterable(filled)

@@ -1,4 +1,4 @@
-"""`rule`, for users: their functions get terms, and whatever goes wrong in them is reported as theirs."""
+"""The decorator `rule`, for users' rewrite rules. Their functions get terms, and errors point into their code."""
 
 import traceback
 from collections.abc import Callable
@@ -53,6 +53,7 @@ def rule(pattern: Pattern | str, label: str) -> Callable[[Build], Rule]:
 
 
 def _outcome(returned: Any, node: Node) -> Node | Refusal:
+    """Convert what a user's rule returned into the replacement for `node`, or into a refusal."""
     if returned is None:
         return Refusal("it returned nothing")
     if isinstance(returned, Refusal):
@@ -67,6 +68,7 @@ def _outcome(returned: Any, node: Node) -> Node | Refusal:
 
 
 def _blamed(error: Exception, name: str, node: Node, location: Location | None) -> Error:
+    """An exception from a user's rule as an `Error`, with the line of the rule and the node that it matched."""
     note = f"the rule {name} was at {brief(node)}" + (f", at {node.location}" if node.location else "")
     if isinstance(error, Error):
         return Error(error.message, error.location or location, [*error.notes, note])

@@ -37,7 +37,9 @@ class OpenBlock:
     owner: str
     """The global function that it is part of."""
     what: str
+    """How errors name it: "function @main", "function" for a closure, "branch" or "case"."""
     outer: OpenBlock | None
+    """The enclosing block, whose values it may use. A global function has none."""
     location: Location | None
     returns: Type = UNKNOWN
     parameters: list[Node] = field(default_factory=list)

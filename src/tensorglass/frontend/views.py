@@ -23,7 +23,10 @@ Mask = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class View:
-    """The element at an index is at `offset + sum(index * strides)`, if each part is inside its range of `mask`."""
+    """A strided view of a buffer: the element at an index is at `offset + sum(index * strides)`.
+
+    `mask` has a half-open range for each axis. An index outside those is padding.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -53,7 +56,7 @@ def is_strided(node: Node) -> bool:
 
 
 def stack_of(type: TensorType, chain: Sequence[Node], module: Module) -> tuple[View, ...]:
-    """The views for some ops, from memory outwards. Where two cannot be one, the second indexes the first."""
+    """The views for a chain of ops, from memory outwards. Where two cannot be merged, the second indexes the first."""
     views = [whole(type.shape)]
     start = 0
     for end in range(1, len(chain) + 1):
@@ -73,24 +76,29 @@ def _view(type: TensorType, chain: Sequence[Node], module: Module) -> View | Non
     for step in chain:
         filler = [graph.constant(0, type.dtype)] if step.op == "pad" else []
         node = replace(step, operands=(node, *filler), type=TensorType(type.dtype, step.shape))
+    # Lower one element at a symbolic index. Its load gives the strides, and the comparisons of its pads give the mask.
     elements = Elements(module, Draft(), {source: (Buffer("", type), 0)})
     index = elements.axes(node.shape)
     scalars = list(post_order([elements.read(node, index).node]))
-    line = _line(elements.reads[0][1] if elements.reads else 0, index)
-    limits = [_line(fact, index) for x in scalars if x.op == "compare" for fact in Facts().given(x).known]
+    address = elements.reads[0][1] if elements.reads else 0
+    strides_and_offset = _affine_form(address, index)
+    inequalities = [fact for x in scalars if x.op == "compare" for fact in Facts().given(x).known]
+    limits = [_affine_form(inequality, index) for inequality in inequalities]
     view = whole(node.shape)
     if not view.shape and any(limit and limit[1] < 0 for limit in limits):
         return View((1,), (0,), 0, ((0, 0),))  # a scalar has no axis to mask
     mask = [[0, extent] for extent in view.shape]
     for limit in limits:
-        if not limit or not _narrow(mask, *limit):
+        if not limit or not _narrow_mask(mask, *limit):
             return None
     is_masked = mask != [[0, extent] for extent in view.shape]
     ranges = tuple((low, high) if low < high else (0, 0) for low, high in mask)
-    return line and View(view.shape, *line, ranges if is_masked else None)
+    if strides_and_offset is None:
+        return None
+    return View(view.shape, *strides_and_offset, ranges if is_masked else None)
 
 
-def _line(size: Size, index: Index) -> tuple[tuple[int, ...], int] | None:
+def _affine_form(size: Size, index: Index) -> tuple[tuple[int, ...], int] | None:
     """An affine index as its step along each axis and its value at the origin, or None if it is not affine."""
     variables = [sizes.as_atom(i) for i in index]
     origin = estimate(sizes.substitute(size, dict.fromkeys(filter(None, variables), 0)))
@@ -99,8 +107,8 @@ def _line(size: Size, index: Index) -> tuple[tuple[int, ...], int] | None:
     return (whole_steps, origin) if len(whole_steps) == len(steps) else None
 
 
-def _narrow(mask: list[list[int]], steps: Sequence[int], origin: int) -> bool:
-    """Apply `origin + sum(index * steps) >= 0`, if it is about one axis at most."""
+def _narrow_mask(mask: list[list[int]], steps: Sequence[int], origin: int) -> bool:
+    """Narrow `mask` to where `origin + sum(index * steps) >= 0`. It returns False if that involves several axes."""
     match [(axis, step) for axis, step in enumerate(steps) if step]:
         case []:
             if origin < 0:

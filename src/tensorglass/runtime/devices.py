@@ -37,12 +37,12 @@ class Device(ABC):
         return values
 
     def for_callers(self, call: Caller) -> Caller:
-        """A call that takes and gives the arrays that users have."""
+        """Wrap a call so that it converts between users' arrays and this device's, in both directions."""
         return call
 
     @abstractmethod
     def limits(self) -> Roofline:
-        """The FLOPs and the bytes that the machine can do in a second, as measured now."""
+        """Measure the device's peak FLOP rate and memory bandwidth."""
 
 
 class Host(Device):
@@ -82,12 +82,15 @@ class Gpu(Device):
         def call_with_arrays(inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
             given = (*inputs, *named.values())
             values = self.adopted(given)
-            result = call(values[: len(inputs)], dict(zip(named, values[len(inputs) :], strict=True)))
+            by_position = values[: len(inputs)]
+            by_name = dict(zip(named, values[len(inputs) :], strict=True))
+            result = call(by_position, by_name)
             if any(isinstance(value, DeviceArray) for value in given):  # the caller is our own bridge to PyTorch
                 return map_arrays(result, device.placed)
-            pairs = zip(everything_in(given), everything_in(values), strict=True)
             if not any(isinstance(array, DeviceArray) for array in arrays_in(values)):
                 return map_arrays(result, np.asarray)
+            # Kernels run asynchronously, so the caller's GPU arrays must outlive this call.
+            pairs = zip(everything_in(given), everything_in(values), strict=True)
             self._loans.keep([theirs for theirs, ours in pairs if isinstance(ours, DeviceArray)])
             return map_arrays(result, lambda array: device.placed(array).for_cupy())
 

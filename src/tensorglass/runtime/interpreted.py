@@ -28,7 +28,7 @@ class InterpretedCode:
         return copied(interpreter.call(interpreter.module.entry, *call.arguments))
 
     def _check_memory(self, call: Call) -> None:
-        """The interpreter holds at least the largest tensor."""
+        """Refuse a call whose largest tensor does not fit into memory. That is a lower bound on what it needs."""
         entry = self._module.entry
         made = (node for node in entry.nodes if node.op not in _NEED_NO_MEMORY or node is entry.result)
         allocations = [Allocation.of(node, node.type) for node in made if isinstance(node.type, TensorType)]

@@ -15,14 +15,17 @@ from tensorglass.ir.values import fold
 from tensorglass.system.memory import release_pages
 
 _LARGEST_HASHED = 1 << 16
-"""An operand of fewer bytes is identified by its contents, and any other array by its identity."""
+"""An initializer's operand of fewer bytes is identified by its contents, and any other array by its `id`."""
 
 
 class Routine(Protocol):
     """A loaded routine, which can be called from several threads at once."""
 
     def run(self, inputs: Sequence[Any], known: Sizes, profile: Array | None = None) -> list[Any]:
-        """Compute the outputs. Each launch adds a count and its nanoseconds to its row of `profile`, if given."""
+        """Compute the outputs, given the inputs and the values of the symbolic sizes in `known`.
+
+        Each launch adds a count and its nanoseconds to its row of `profile`, if given.
+        """
 
 
 @dataclass(eq=False)
@@ -67,6 +70,7 @@ class Loader(ABC):
         return routine.run(sources, known)
 
     def _constant(self, source: ConstantSource) -> Any:
+        """A constant in the device's memory: that of a live program if one has it, or else newly computed."""
         digest, inputs = _identify(source)
         key = self._memory_space, digest
         constant = _loaded_constants.get(key)

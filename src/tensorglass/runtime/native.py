@@ -1,4 +1,8 @@
-"""Running an executable. Most are one routine; the driver leads those with recursion, data types or library steps."""
+"""Running a loaded executable, and timing its launches.
+
+Most programs are a single native routine. One with recursion, algebraic data or library steps (ops that NumPy computes)
+is several, which the interpreter's driver calls in turn.
+"""
 
 import time
 from collections import defaultdict
@@ -44,20 +48,22 @@ class NativeCode:
 
     def __init__(self, loader: Loader, compilation: Compilation) -> None:
         self.compilation = compilation
-        """What made it. If it came from the cache, the passes run only when a view asks for a stage."""
+        """The compilation that made it. If it came from the cache, the passes run only when a view asks for a stage."""
         self.executable = loader.executable
         self._loader = loader  # which owns the code and the packed weights
         self._routines = {name: loader.load(abi) for name, abi in self.executable.routines.items()}
-        self._whole = self._routines.get(compilation.input.entry_name)
+        self._entry_routine = self._routines.get(compilation.input.entry_name)
+        """The routine for the whole program, or None if it needs the driver."""
         self._result = self.executable.result
         parameters = compilation.stage("bound").entry.parameters
         self._takes_tensors = all(isinstance(node.type, TensorType) for node in parameters)
 
     def run(self, call: Call) -> Any:
-        if not self._whole:
-            return copied(self._drive(call, None)[0])  # the driver may hand on an input or a constant
+        if not self._entry_routine:
+            result, _ = self._drive(call, None)
+            return copied(result)  # the driver may return an input or a constant itself
         inputs = call.arguments if self._takes_tensors else list(arrays_in(tuple(call.arguments)))
-        outputs = self._whole.run(inputs, call.sizes)
+        outputs = self._entry_routine.run(inputs, call.sizes)
         return outputs[0] if isinstance(self._result, TensorType) else assemble(self._result, iter(outputs))
 
     def timings(self, call: Call, runs: int) -> list[Timing]:
@@ -76,10 +82,12 @@ class NativeCode:
         return timings
 
     def arena_bytes(self, sizes: Sizes) -> int:
+        """The memory for intermediate buffers at these sizes, summed over all routines."""
         threads = self.compilation.options.threads
         return sum(Arena(abi, sizes, threads).bytes for abi in self.executable.routines.values())
 
     def _drive(self, call: Call, counters: Array | None) -> tuple[Any, "_NativeDriver"]:
+        """Run a call on the driver, and return its result and the driver. With `counters`, the run is profiled."""
         module = self.compilation.assembly.module
         driver = _NativeDriver(module, self._routines, call.sizes, counters)
         return driver.call(module.entry, *call.arguments), driver
@@ -102,6 +110,7 @@ class _NativeDriver(Driver):
         return map_parts(value, as_contiguous) if node.op == "constant" else value
 
     def shortcut(self, function: Function) -> Callable[[Sequence[Any]], Any] | None:
+        """The native routine for a function, which the driver calls rather than stepping through it."""
         routine = self._routines.get(function.name)
         if routine is None:
             return None

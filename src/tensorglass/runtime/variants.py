@@ -1,4 +1,4 @@
-"""The table of all that a program has compiled, with one lock and one policy of eviction: least recently used."""
+"""The in-memory cache of the code that one program has compiled, with least-recently-used (LRU) eviction."""
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
@@ -19,7 +19,7 @@ V = TypeVar("V", bound=Variant)
 
 
 class VariantTable:
-    """Variants by key. Several may share a key, and their guards then decide. A hit takes no lock."""
+    """An LRU cache of variants. Several may share a key, and their guards then decide. A hit takes no lock."""
 
     def __init__(self) -> None:
         self._variants: dict[Hashable, tuple[Any, ...]] = {}
@@ -29,13 +29,14 @@ class VariantTable:
         self._lock = ForkSafeLock()
 
     def under(self, key: Hashable) -> Sequence[Any]:
+        """All the variants that have this key."""
         return self._variants.get(key, ())
 
     def find(self, key: Hashable, suits: Callable[[V], bool], compile: Callable[[], V]) -> V:
         """The first variant under a key that suits a call. If there is none, one is compiled and kept."""
         if variant := self._first(key, suits):
             return variant
-        with self._lock:
+        with self._lock:  # another thread may have compiled it in the meantime
             return self._first(key, suits) or self.add(key, compile())
 
     def add(self, key: Hashable, variant: V) -> V:
@@ -46,7 +47,7 @@ class VariantTable:
         return variant
 
     def make_room_for(self, length: int) -> None:
-        """Grow if one call uses this many variants, since it would otherwise compile some again each time."""
+        """Raise the capacity for a call that uses `length` variants, which would otherwise evict one another."""
         self._capacity = max(self._capacity, 2 * length)
 
     def _first(self, key: Hashable, suits: Callable[[V], bool]) -> V | None:

@@ -208,6 +208,15 @@ def test_common_functions_are_computed_on_whole_vectors():
     assert all(result != "float" for result, _ in calls)
 
 
+@pytest.mark.parametrize("function", [jnp.sin, jnp.cos, lambda x: x**x], ids=["sine", "cosine", "power"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_sines_and_powers_are_computed_on_whole_vectors(function, dtype):
+    text = kernel_ir(for_avx2(function, np.ones(64, dtype)))
+    calls = set(re.findall(r"= call (.+?) @([\w.]+)", text))
+    assert any(result.endswith("x double>") and name == "llvm.fmuladd" for result, name in calls)
+    assert all(result not in ("float", "double") for result, _ in calls)
+
+
 def test_what_a_kernel_repeats_for_each_element_is_hoisted_out_of_its_loops():
     def scale(x, factor):
         return x * jnp.abs(factor)

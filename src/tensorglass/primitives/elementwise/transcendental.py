@@ -9,12 +9,12 @@ import numpy as np
 from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.primitives.elementwise import complex_references
 from tensorglass.primitives.elementwise.definition import Recipe, elementwise
-from tensorglass.primitives.maths import approximations, complex_numbers
+from tensorglass.primitives.maths import approximations, complex_numbers, powers, sines
 from tensorglass.primitives.maths.complex_numbers import in_double_precision, library
 from tensorglass.primitives.scalar import Scalar, select
 
 _LIBRARY_CALL = 60
-"""The weight of an op that calls the C library, one element at a time."""
+"""The weight of an op that calls the C library, one element at a time, or that computes f32 in f64 lanes."""
 
 
 def _function(
@@ -81,10 +81,10 @@ _function(
     complex_numbers.atan2,
     arity=2,
 )
+_function("sine", "The sine.", np.sin, sines.sine, library("csin"), weight=_LIBRARY_CALL)
+_function("cosine", "The cosine.", np.cos, sines.cosine, library("ccos"), weight=_LIBRARY_CALL)
 
 for _name, _in_c, _doc, _reference in [
-    ("sine", "sin", "The sine.", np.sin),
-    ("cosine", "cos", "The cosine.", np.cos),
     ("tan", "tan", "The tangent.", np.tan),
     ("asin", "asin", "The inverse sine.", np.arcsin),
     ("acos", "acos", "The inverse cosine.", np.arccos),
@@ -123,7 +123,7 @@ elementwise(
     "power",
     "The first operand to the power of the second. Integer powers wrap, and round towards zero.",
     _power,
-    {Kind.FLOAT: "libm.pow", Kind.INTEGER: _integer_power, Kind.COMPLEX: complex_numbers.power},
+    {Kind.FLOAT: powers.power, Kind.INTEGER: _integer_power, Kind.COMPLEX: complex_numbers.power},
     arity=2,
     weight=_LIBRARY_CALL,
 )

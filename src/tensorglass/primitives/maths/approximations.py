@@ -6,7 +6,7 @@ measures each function's error in ulps, against the bound that `docs/numerics.md
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -27,8 +27,18 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return value
 
 
-def _at_most(x: Scalar, limit: float) -> Scalar:
-    return select(x > limit, limit, x)  # NaN passes through
+def chebyshev_fit(function: Callable[[float], float], degree: int, start: float, end: float) -> list[float]:
+    """The coefficients of a `polynomial` for a function on an interval, by Chebyshev interpolation.
+
+    That is close to minimax. The function is never evaluated at the ends, nor for an odd degree in the middle.
+    """
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (start, end))
+    return [float(coefficient) for coefficient in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def capped(x: Scalar, limit: float) -> Scalar:
+    """The smaller of `x` and `limit`. NaN passes through."""
+    return select(x > limit, limit, x)
 
 
 def with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
@@ -36,7 +46,7 @@ def with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
     return instruction("llvm.copysign", magnitude, x)
 
 
-def _power_of_two(exponent: Scalar, model: Scalar) -> Scalar:
+def power_of_two(exponent: Scalar, model: Scalar) -> Scalar:
     """2**exponent in the dtype of `model`, built from its bits. It must be a normal number."""
     info = np.finfo(model.dtype.numpy)
     bias = info.maxexp - 1
@@ -45,7 +55,7 @@ def _power_of_two(exponent: Scalar, model: Scalar) -> Scalar:
 
 def scaled(x: Scalar, exponent: Scalar) -> Scalar:
     """x * 2**exponent, as C's `ldexp`. Scaling in two steps reaches both the subnormals and infinity."""
-    return x * _power_of_two(exponent >> 1, x) * _power_of_two(exponent - (exponent >> 1), x)
+    return x * power_of_two(exponent >> 1, x) * power_of_two(exponent - (exponent >> 1), x)
 
 
 def _split_exponential(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -77,26 +87,26 @@ def exp(x: Scalar) -> Scalar:
     info = np.finfo(x.dtype.numpy)
     # Masked softmax is full of these, and computing with subnormals on the way to 0 would be slow.
     vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
-    exponent, fraction = _split_exponential(select(vanishes, 0, _at_most(x, _overflow_threshold(x))))
+    exponent, fraction = _split_exponential(select(vanishes, 0, capped(x, _overflow_threshold(x))))
     # Scaling in two steps reaches both the subnormals and infinity.
-    first = _power_of_two(exponent >> 1, x)
-    second = _power_of_two(exponent - (exponent >> 1), x)
+    first = power_of_two(exponent >> 1, x)
+    second = power_of_two(exponent - (exponent >> 1), x)
     return select(vanishes, 0, multiply_add(fraction, first, first) * second)
 
 
 def expm1(x: Scalar) -> Scalar:
     """exp(x) - 1, as 2**n * q + (2**n - 1), in which nothing cancels near 0."""
-    bounded = _at_most(select(x < -40, -40, x), _overflow_threshold(x))
+    bounded = capped(select(x < -40, -40, x), _overflow_threshold(x))
     exponent, fraction = _split_exponential(bounded)
     # Half the scale, since the whole may overflow where the result does not.
-    half = _power_of_two(exponent - 1, x)
+    half = power_of_two(exponent - 1, x)
     return select(abs(x) < 1e-20, x, multiply_add(fraction, half, half - 0.5) * 2)
 
 
 def tanh(x: Scalar) -> Scalar:
     """tanh(x), as t / (t + 2) with t = expm1(2|x|). Beyond 20 it rounds to 1."""
-    exponent, fraction = _split_exponential(_at_most(abs(x), 20) * 2)
-    scale = _power_of_two(exponent, x)
+    exponent, fraction = _split_exponential(capped(abs(x), 20) * 2)
+    scale = power_of_two(exponent, x)
     grown = multiply_add(fraction, scale, scale - 1)
     return with_sign_of(grown / (grown + 2), x)
 
@@ -144,17 +154,12 @@ def log1p(x: Scalar) -> Scalar:
 
 @cache
 def _erf_fits() -> tuple[list[float], list[float]]:
-    """The coefficients of the two polynomials of `erf`, by Chebyshev interpolation, which is close to minimax.
+    """The coefficients of the two polynomials of `erf`.
 
     The first is erf(x) / x - 1 in x**2, for x up to 1. The second is log(erfc(x)) in x - 1, for x from 1 to 4.
     """
-
-    def fit(function: object, degree: int, end: float) -> list[float]:
-        series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (0, end))  # type: ignore[arg-type]
-        return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
-
-    near = fit(lambda square: math.erf(square**0.5) / square**0.5 - 1, 6, 1)
-    far = fit(lambda offset: math.log(math.erfc(offset + 1)), 8, 3)
+    near = chebyshev_fit(lambda square: math.erf(square**0.5) / square**0.5 - 1, 6, 0, 1)
+    far = chebyshev_fit(lambda offset: math.log(math.erfc(offset + 1)), 8, 0, 3)
     return near, far
 
 
@@ -164,5 +169,5 @@ def erf(x: Scalar) -> Scalar:
         return instruction("libm.erf", x)
     near, far = _erf_fits()
     inner = multiply_add(polynomial(x * x, near), x, x)
-    outer = 1 - exp(polynomial(_at_most(abs(x), 4) - 1, far))
+    outer = 1 - exp(polynomial(capped(abs(x), 4) - 1, far))
     return select(abs(x) < 1, inner, with_sign_of(outer, x))

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import Kind
-from tensorglass.primitives.maths import portable_complex
+from tensorglass.primitives.maths import portable_complex, powers, sines
 from tensorglass.primitives.maths.approximations import (
     LN2_HIGH,
     LN2_LOW,
@@ -54,26 +54,26 @@ def _is_negative(x: Scalar) -> Scalar:
 # Trigonometric functions
 
 
-def _sine(turns: Scalar, rest: Scalar, terms: int) -> Scalar:
+def _sine(turns: Scalar, rest: Scalar) -> Scalar:
     """sin(turns * pi / 2 + rest): by the quadrant, plus or minus the sine or the cosine of the small rest."""
     square = rest * rest
-    odd = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, terms)]
-    even = [(-1) ** n / math.factorial(2 * n) for n in range(1, terms)]
+    odd = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 10)]
+    even = [(-1) ** n / math.factorial(2 * n) for n in range(1, 10)]
     sine = with_sign_of(multiply_add(polynomial(square, odd) * square, rest, rest), rest)
     cosine = multiply_add(polynomial(square, even), square, 1)
     value = select((turns & 1).equals(0), sine, cosine)
     return select((turns & 2).equals(0), value, -value)
 
 
-def _sine_and_cosine(x: Scalar) -> tuple[Scalar, Scalar]:
-    turns, rest = quarter_turns(x)
-    terms = 6 if x.dtype is dtypes.f32 else 10
-    return _sine(turns, rest, terms), _sine(turns + 1, rest, terms)
+def _cosine(turns: Scalar, rest: Scalar) -> Scalar:
+    return _sine(turns + 1, rest)
 
 
 def _tan(x: Scalar) -> Scalar:
-    sine, cosine = _sine_and_cosine(x)
-    return sine / cosine
+    if x.dtype is dtypes.f32:
+        return sines.unrounded_sine(x) / sines.unrounded_cosine(x)
+    turns, rest = quarter_turns(x)
+    return _sine(turns, rest) / _cosine(turns, rest)
 
 
 def _atan2(y: Scalar, x: Scalar) -> Scalar:
@@ -216,19 +216,10 @@ def _precise_power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _pow(x: Scalar, y: Scalar) -> Scalar:
-    """x**y, with the special cases of C's `pow`. For f32, exp(y log x) in plain f64 is accurate enough."""
-    is_double = x.dtype is dtypes.f64
-    x, y = x.to(dtypes.f64), y.to(dtypes.f64)
+    """x**y for f64, with the special cases of C's `pow`."""
     is_ordinary = (abs(x) > 0) & (abs(x) < np.inf)
-    size = exp(y * log(abs(x)))
-    if is_double:
-        size = select(is_ordinary, _precise_power(abs(x), y), size)
-    size = select(y.equals(0) | x.equals(1) | (x.equals(-1) & ~y.is_nan()), 1, size)
-
-    is_whole = y.apply("floor").equals(y)
-    is_odd = is_whole & ~(y / 2).apply("floor").equals(y / 2)
-    signed = select(is_odd, with_sign_of(size, x), size)
-    return select(is_ordinary & (x < 0) & ~is_whole, np.nan, signed)
+    size = select(is_ordinary, _precise_power(abs(x), y), exp(y * log(abs(x))))
+    return powers.with_special_cases(size, x, y)
 
 
 # The remainder and the error function
@@ -289,15 +280,12 @@ def _erf(x: Scalar) -> Scalar:
     return with_sign_of(select(size < 2, near, far), x)
 
 
-_BY_PRECISION: Mapping[str, Callable[..., Scalar]] = {
-    "sin": lambda x: _sine_and_cosine(x)[0],
-    "cos": lambda x: _sine_and_cosine(x)[1],
-    "tan": _tan,
-    "pow": _pow,
-    "fmod": _fmod,
-}
+_BY_PRECISION: Mapping[str, Callable[..., Scalar]] = {"tan": _tan, "fmod": _fmod}
 """The functions that take their operands in the original dtype, since they do less work for f32."""
 _FUNCTIONS: Mapping[str, Callable[..., Scalar]] = {
+    "sin": lambda x: _sine(*quarter_turns(x)),
+    "cos": lambda x: _cosine(*quarter_turns(x)),
+    "pow": _pow,
     "atan2": _atan2,
     "asin": lambda x: _atan2(x, _other_side(x)),
     "acos": lambda x: _atan2(_other_side(x), x),

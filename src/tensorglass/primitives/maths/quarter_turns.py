@@ -1,4 +1,4 @@
-"""Payne-Hanek range reduction: an angle of any size as whole quarter turns and a small rest.
+"""Payne-Hanek range reduction: an f64 angle of any size as whole quarter turns and a small rest.
 
 A float is an integer times a power of two. In its product with 1 / (2 pi), the early bits of that constant give only
 whole turns, and the late ones give too little to matter. So it is enough to multiply the integer by a window of the
@@ -6,6 +6,7 @@ constant's bits, which the exponent selects. The result is the fraction of a tur
 """
 
 import math
+from fractions import Fraction
 from functools import cache
 from itertools import pairwise
 
@@ -19,8 +20,8 @@ _WORDS = 21
 
 
 @cache
-def _words() -> list[int]:
-    """The bits of 1 / (2 pi), 64 at a time, beginning with the 64 before the point."""
+def turns_per_radian() -> Fraction:
+    """1 / (2 pi), to more bits than any float needs."""
     one = 1 << 64 * (_WORDS + 1)
 
     def inverse_tangent(divisor: int) -> int:
@@ -28,7 +29,13 @@ def _words() -> list[int]:
         return sum((-1) ** n * (one // ((2 * n + 1) * divisor ** (2 * n + 1))) for n in range(400))
 
     pi = 16 * inverse_tangent(5) - 4 * inverse_tangent(239)  # Machin's formula
-    bits = (one << 64 * (_WORDS - 1)) // (2 * pi)
+    return Fraction(one, 2 * pi)
+
+
+@cache
+def _words() -> list[int]:
+    """The bits of 1 / (2 pi), 64 at a time, beginning with the 64 before the point."""
+    bits = int(turns_per_radian() * 2 ** (64 * (_WORDS - 1)))
     return [(bits >> (64 * position)) & (2**64 - 1) for position in reversed(range(_WORDS))]
 
 
@@ -49,20 +56,17 @@ def _window(start: Scalar, count: int, highest: int) -> list[Scalar]:
 
 def _fraction_of_turn(x: Scalar) -> tuple[Scalar, Scalar]:
     """The fractional part of |x| / (2 pi), as the high and the low word of a 128-bit fixed-point number."""
-    info = np.finfo(x.dtype.numpy)
+    info = np.finfo(np.float64)
     u64 = dtypes.unsigned(64)
-    bits = abs(x).view(dtypes.unsigned(x.dtype.bits)).to(u64)
+    bits = abs(x).view(u64)
     significand = (bits & (2**info.nmant - 1)) | 2**info.nmant
 
     bias = info.maxexp - 1 + info.nmant - 64  # from the exponent's field to the first bit of the window
-    count = 2 if x.dtype is dtypes.f32 else 3
-    window = _window((bits >> info.nmant) - bias, count, highest=2**info.nexp - 1 - bias)
+    window = _window((bits >> info.nmant) - bias, count=3, highest=2**info.nexp - 1 - bias)
 
     # Long multiplication. What overflows the high word is whole turns.
     high = significand * window[0] + instruction("umulhi", significand, window[1])
     low = significand * window[1]
-    if count == 2:
-        return high, low
     refined = low + instruction("umulhi", significand, window[2])
     carry = (refined < low).to(u64)
     return high + carry, refined
@@ -82,9 +86,8 @@ def quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
     lower = (low << 2).view(dtypes.s64)
     rest = (upper.to(dtypes.f64) + lower.to(dtypes.f64) * 2.0**-64) * (math.pi / 2 * 2.0**-64)
 
-    wide = x.to(dtypes.f64)
-    is_negative = wide < 0
+    is_negative = x < 0
     turns = select(is_negative, -turns, turns)
-    rest = select(abs(wide) < np.inf, select(is_negative, -rest, rest), np.nan)
-    is_small = abs(wide) < math.pi / 4
-    return select(is_small, 0, turns), select(is_small, wide, rest)
+    rest = select(abs(x) < np.inf, select(is_negative, -rest, rest), np.nan)
+    is_small = abs(x) < math.pi / 4
+    return select(is_small, 0, turns), select(is_small, x, rest)

@@ -179,6 +179,16 @@ def test_the_weights_of_a_large_model_are_mapped_but_its_file_may_change(tmp_pat
     assert_mapped(module)
 
 
+def test_a_large_model_may_state_that_its_weights_are_inside_it(tmp_path, monkeypatch):
+    """So does any model that was loaded with external data and saved without, as ONNX Runtime's quantiser does."""
+    monkeypatch.setattr(tg.formats.onnx.reader, "LARGE", 1)
+    proto = layer()
+    for tensor in proto.graph.initializer:
+        tensor.data_location = onnx.TensorProto.DEFAULT
+    onnx.save(proto, tmp_path / "model.onnx")
+    assert_mapped(tg.load(tmp_path / "model.onnx"))
+
+
 @pytest.mark.parametrize("large", [1, 1 << 30])
 def test_a_model_that_is_cut_anywhere_is_refused(tmp_path, monkeypatch, large):
     monkeypatch.setattr(tg.formats.onnx.reader, "LARGE", large)

@@ -46,6 +46,7 @@ def _rewrite_message(
     """
     wanted_tag = path[0] << 3 | _LENGTH_DELIMITED
     parts = []
+    replacements = []
     for tag, field_start, content_start, field_end in _fields(data, start, end):
         if tag != wanted_tag or field_end - content_start < _SMALLEST_EXTRACTED:
             parts.append(data.read(field_start, field_end))
@@ -53,8 +54,9 @@ def _rewrite_message(
             inner = _rewrite_message(data, content_start, field_end, path[1:], replacement)
             parts += [_encode_varint(tag), _encode_varint(len(inner)), inner]
         else:
-            parts.append(replacement(content_start, field_end))
-    return b"".join(parts)
+            replacements.append(replacement(content_start, field_end))
+    # Of two values for one field the last counts, and the message may have a `data_location` of its own.
+    return b"".join([*parts, *replacements])
 
 
 def _move_to_file(data: DataFile, file: IO[bytes], start: int, end: int) -> bytes:

@@ -21,7 +21,8 @@ OPTIONAL_PACKAGES = {"jaxlib": ("jax", "0.5.3"), "onnx": ("onnx", "1.19"), "torc
 
 That is the bound in pyproject.toml, except for PyTorch: `make gpu` uses the build for CUDA that a machine already has.
 """
-_PACKAGES = {"onnx.": "onnx", "ai.onnx.": "onnx", "aten.": "aten", "prims.": "aten", "higher_order.": "aten"}
+_PACKAGES = dict.fromkeys(["onnx.", "ai.onnx.", "com.microsoft."], "onnx")
+_PACKAGES |= dict.fromkeys(["aten.", "prims.", "higher_order."], "aten")
 _PREFIXES = tuple(_PACKAGES)
 
 Expansion = Callable[[Context, Node, list[Any]], Any]

@@ -53,7 +53,7 @@ def expand_in_f32(schema: OpSchema, operands: Sequence[Any], expand: Expand) -> 
     if _outputs_that_may_be_half(schema) - half_variables - other_variables:
         return expand(rounded(operands))  # as in EyeLike, only the op can tell whether a result is f16
 
-    results = list(expand([_widened(x) if _is_half(x) else x for x in operands]))
+    results = list(expand(widened_operands(operands)))
     for position, result in enumerate(results):
         if result is not None and _type_variable(schema.outputs, position) in half_variables:
             results[position] = _unrounded(result)
@@ -66,6 +66,16 @@ def _cast(operands: Sequence[Any], expand: Expand) -> Sequence[Any]:
         return expand(operands)
     (result,) = expand([_widened(source), *others])
     return [source if _is_half(result) else result]  # a cast from f16 to f16 is an identity
+
+
+def widened_operands(operands: Sequence[Any]) -> list[Any]:
+    """The operands, with each f16 tensor as the f32 value that is held for it."""
+    return [_widened(x) if _is_half(x) else x for x in operands]
+
+
+def typed_like(result: Traced, operand: Any) -> Traced:
+    """A result that was computed in f32, as an f16 tensor that is held in f32 if the operand is f16."""
+    return _unrounded(result) if _is_half(operand) and result.dtype is dtypes.f32 else result
 
 
 def rounded(value: Any) -> Any:

@@ -15,7 +15,8 @@ from tensorglass.importers.context import Context
 from tensorglass.importers.dialects import OPSETS, Expansion
 from tensorglass.importers.onnx import families, half_precision
 from tensorglass.importers.onnx.bodies import expand_body, has_body
-from tensorglass.importers.onnx.registry import DEFINITIONS, OnnxDefinition
+from tensorglass.importers.onnx.contrib import CONTRIB_OPS
+from tensorglass.importers.onnx.registry import BOOKKEEPING, DEFINITIONS, OnnxDefinition
 from tensorglass.ir.attributes import Reference, map_parts
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
@@ -27,8 +28,6 @@ OLDEST_OPSET = 7
 """An op of an earlier opset is run only if its version is still current in this one."""
 NEWEST_OPSET = 29
 """The opset that our definitions were written for. A later version of an op is run only if it has a function body."""
-_BOOKKEEPING = ("metadata", "outputs", "captures", "opset", "stream")
-"""The attributes that the reader adds to a node, which ONNX does not know."""
 _ATTRIBUTE_TYPES: dict[int, Any] = {
     AttributeProto.INT: int,
     AttributeProto.FLOAT: float | int,
@@ -49,6 +48,8 @@ for _family in pkgutil.iter_modules(families.__path__):
 
 def expansion_of(node: Node, module: Module) -> Expansion | None:
     """The function that expands an ONNX node into primitives, or None if its op is not supported."""
+    if node.op in CONTRIB_OPS:
+        return CONTRIB_OPS[node.op]
     domain, _, _ = node.op.rpartition(".")
     opsets = module.attributes.get(OPSETS)
     module_opset = opsets.get(domain) if isinstance(opsets, dict) else None
@@ -115,7 +116,7 @@ class _OpExpansion:
         output_count = node.attributes.get("outputs", 1)
         input_count = len(operands) - node.attributes.get("captures", 0)
         inputs, captured = operands[:input_count], operands[input_count:]
-        given = {name: value for name, value in node.attributes.items() if name not in _BOOKKEEPING}
+        given = {name: value for name, value in node.attributes.items() if name not in BOOKKEEPING}
         attributes = self.defaults | given
         self._verify_attributes(attributes)
         self._verify_inputs(inputs)

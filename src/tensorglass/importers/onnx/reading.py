@@ -27,6 +27,7 @@ from onnx import helper as protos
 
 from tensorglass.importers.dialects import OPSETS
 from tensorglass.importers.metadata import layers_in, metadata
+from tensorglass.importers.onnx import contrib
 from tensorglass.importers.onnx.declarations import Declarations
 from tensorglass.importers.onnx.graphs import (
     defined_names,
@@ -242,7 +243,8 @@ class _FunctionBuilder:
         if function := reader.functions.get((proto.domain, proto.op_type, proto.overload)):
             attributes[DEFINITION] = reader.instantiate(function, given, len(inputs), proto.name or proto.op_type)
             captures = []
-        if opset != reader.opsets.get(domain):
+        # ONNX Runtime's domain has one version, and its QLinearSoftmax has an attribute `opset` of its own.
+        if opset != reader.opsets.get(domain) and domain != contrib.DOMAIN:
             attributes["opset"] = opset
         if op.startswith(_RANDOM_OPS):
             attributes["stream"] = next(reader.streams)
@@ -257,8 +259,8 @@ class _FunctionBuilder:
     def _add_results(self, node: Node, proto: NodeProto, outputs: Sequence[str]) -> None:
         """Add a node with the types that the model declares for its outputs, and define their names."""
         # A declared size is worth a new symbol only where inference cannot tell it.
-        is_opaque = not node.op.startswith("onnx.") and DEFINITION not in node.attributes
-        types = [self._declared_type(name, may_add_symbols=is_opaque) for name in outputs]
+        is_known = node.op.startswith("onnx.") or node.op in contrib.CONTRIB_OPS or DEFINITION in node.attributes
+        types = [self._declared_type(name, may_add_symbols=not is_known) for name in outputs]
         if len(outputs) == 1:
             result = replace(node, type=types[0], name=outputs[0])
             self.nodes.append(result)

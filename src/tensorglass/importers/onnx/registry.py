@@ -19,6 +19,9 @@ from tensorglass.tracing.tracer import Traced
 
 Expand = TypeVar("Expand", bound=Callable[..., Any])
 
+BOOKKEEPING = ("metadata", "outputs", "captures", "opset", "stream")
+"""The attributes that the reader adds to a node, which ONNX does not know."""
+
 
 class OnnxDefinition(NamedTuple):
     """The function that expands an op, and its signature, against which each node is checked."""
@@ -42,6 +45,12 @@ def op(*names: str, since: int = 1) -> Callable[[Expand], Expand]:
         return expand
 
     return define
+
+
+def standard(name: str) -> Callable[..., Any]:
+    """The newest definition of an op in the main domain, for another to build on. No schema's defaults apply."""
+    versions = DEFINITIONS[f"onnx.{name}"]
+    return versions[max(versions)].expand
 
 
 def rounding_once(expand: Expand) -> Expand:

@@ -187,10 +187,15 @@ def _gru(*inputs: Traced | None, linear_before_reset: int, **attributes: Any) ->
 
 @op("LSTM", since=7)
 @rounding_once
-def _lstm(*inputs: Traced | None, input_forget: int, **attributes: Any) -> list[Traced]:
+def _lstm(
+    *inputs: Traced | None, input_forget: int, read_hidden: Activation = lambda x: x, **attributes: Any
+) -> list[Traced]:
+    """`read_hidden` is no attribute. With it, a quantised LSTM rounds the hidden state that its products read."""
     *others, peepholes = _padded(inputs, 8)
 
     def step(cell: _Cell, gate_inputs: Sequence[Traced], hidden: Traced, memory: Traced) -> list[Traced]:
+        hidden = read_hidden(hidden)
+
         def gate(number: int, seen: Traced) -> Traced:
             total = gate_inputs[number] + cell.recurrence(hidden, number)
             if peepholes is not None:

@@ -1,0 +1,154 @@
+"""Products and look-ups with weights of 2, 4 or 8 bits, which have a scale for each block of elements."""
+
+from tensorglass.importers.onnx.contrib.definition import contrib, plus_bias
+from tensorglass.importers.onnx.registry import standard
+from tensorglass.ir import dtypes, sizes
+from tensorglass.ir.dtypes import Kind
+from tensorglass.ir.errors import Error
+from tensorglass.ir.sizes import Size
+from tensorglass.tracing.library import indexing, linalg
+from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.tracer import Traced, select
+
+_FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4_LEVELS = (
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
+_BNB4_LEVELS = {0: (*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)), 1: _NF4_LEVELS}
+"""For each `quant_type` of MatMulBnb4, the value of each code."""
+
+
+def _dequantise_blocks(codes: Traced, scales: Traced, zeros: Traced | None, axis: int, block_size: int) -> Traced:
+    """(code - zero) * scale, with a scale and a zero for each block along the axis. The last block may be partial."""
+    values: Traced = standard("DequantizeLinear")(codes, scales, zeros, axis=axis, block_size=block_size)
+    return values
+
+
+def _unpacked(data: Traced, bits: int, count: Size | None = None) -> Traced:
+    """The codes that bytes hold along their last axis, lowest bits first: all of them, or the first `count`."""
+    if data.dtype is not dtypes.u8:
+        raise Error(f"packed codes must be u8, not {data.dtype}")
+    last = data.axis(-1)
+    codes = data
+    if bits < 8:
+        shifts = data.tracer.constant(list(range(0, 8, bits)), dtypes.u8)
+        fields = data.unsqueeze(-1).apply("shift-right-logical", shifts) & ((1 << bits) - 1)
+        codes = fields.reshape([*data.shape[:last], data.shape[last] * (8 // bits)])
+    return codes if count is None else codes.slice(last, 0, count)
+
+
+def _as_matrix(x: Traced, rows: Size, columns: Size, name: str) -> Traced:
+    """A matrix that may be stored with any shape, as it is flat in older files."""
+    if not x.tracer.assume.equal(x.size, rows * columns, guess=True):
+        raise Error(f"{name} must have {rows} rows of {columns} elements")
+    return x.reshape([rows, columns])
+
+
+def _check_sizes(bits: int, block_size: int, *extents: int) -> None:
+    if bits not in (2, 4, 8):
+        raise Error(f"the attribute bits is supported only as 2, 4 or 8, not {bits}")
+    if block_size < 16 or block_size & (block_size - 1):
+        raise Error(f"block_size must be a power of 2 and at least 16, not {block_size}")
+    if min(extents, default=1) < 1:
+        raise Error("K and N must be positive")
+
+
+@contrib("MatMulNBits", only={"weight_prepacked": 0})
+def _matmul_n_bits(
+    a: Traced,
+    b: Traced,
+    scales: Traced,
+    zero_points: Traced | None,
+    g_idx: Traced | None,
+    bias: Traced | None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Traced:
+    """`accuracy_level` is the least precision that the model allows for `a`, so f32 meets every level."""
+    _check_sizes(bits, block_size, K, N)
+    blocks = sizes.ceiling_divide(K, block_size)
+    codes = _unpacked(_as_matrix(b, N, blocks * block_size * bits // 8, "B"), bits, K)
+    scales = _as_matrix(scales, N, blocks, "the scales")
+    if zero_points is None:
+        zeros = a.tracer.full([N, blocks], 1 << (bits - 1), dtypes.u8)
+    elif zero_points.dtype.is_float:
+        zeros = _as_matrix(zero_points, N, blocks, "the zero points")
+    else:
+        packed = _as_matrix(zero_points, N, sizes.ceiling_divide(blocks * bits, 8), "the packed zero points")
+        zeros = _unpacked(packed, bits, blocks)
+    if g_idx is not None:  # it names the block of each input feature, and may be padded to whole blocks
+        if g_idx.shape != (blocks * block_size,):
+            g_idx = need_shape(g_idx, [K], "g_idx")
+        scales, zeros = (indexing.take(each, g_idx.slice(0, 0, K), 1, from_end=False) for each in (scales, zeros))
+        block_size = 1
+    weights = _dequantise_blocks(codes, scales, zeros, 1, block_size)
+    return plus_bias(linalg.matmul(a, weights.move(0, 1)), bias)
+
+
+@contrib("MatMulBnb4", only={"transB": 1, "training_mode": 0})
+def _matmul_bnb4(a: Traced, b: Traced, absmax: Traced, *, K: int, N: int, block_size: int, quant_type: int) -> Traced:
+    """The format of bitsandbytes: the high half of a byte comes first, and blocks run on from row to row."""
+    _check_sizes(4, block_size, K, N)
+    if quant_type not in _BNB4_LEVELS:
+        raise Error(f"quant_type must be 0 or 1, not {quant_type}")
+    byte_count = sizes.ceiling_divide(N * K, 2)
+    pairs = _unpacked(_as_matrix(b, byte_count, 1, "B"), 4).flip(1)
+    codes = pairs.reshape([2 * byte_count]).slice(0, 0, N * K)
+    levels = indexing.gather(a.tracer.constant(_BNB4_LEVELS[quant_type], dtypes.f32), [0], [codes.to(dtypes.s32)])
+    weights = _dequantise_blocks(levels, absmax.reshape([absmax.size]), None, 0, block_size)
+    return linalg.matmul(a, weights.reshape([N, K]).move(0, 1))
+
+
+@contrib("GatherBlockQuantized", typed_like=2)
+def _gather_block_quantised(
+    data: Traced,
+    indices: Traced,
+    scales: Traced,
+    zero_points: Traced | None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Traced:
+    """Only the rows that are chosen are dequantised. An index that is out of range gives zeros."""
+    _check_sizes(bits, block_size)
+    gather_axis, quantize_axis = data.axis(gather_axis), data.axis(quantize_axis)
+    is_packed = data.dtype is dtypes.u8
+    if is_packed and (gather_axis != 0 or quantize_axis != data.rank - 1):
+        raise Error("with u8 data, gather_axis must be the first axis and quantize_axis the last")
+    if indices.dtype.kind not in Kind.INTEGER:
+        raise Error(f"indices must be integers, not {indices.dtype}")
+    codes = _unpacked(data, bits) if is_packed else data
+    block_shape = list(codes.shape)
+    block_shape[quantize_axis] = sizes.ceiling_divide(codes.shape[quantize_axis], block_size)
+    scales = need_shape(scales, block_shape, "the scales")
+    if zero_points is None:
+        zeros = data.tracer.full(block_shape, 1 << (bits - 1) if is_packed else 0, dtypes.s32)
+    elif is_packed:
+        packed_shape = [*block_shape[:-1], sizes.ceiling_divide(block_shape[-1] * bits, 8)]
+        zeros = _unpacked(need_shape(zero_points, packed_shape, "the packed zero points"), bits, block_shape[-1])
+    else:
+        zeros = need_shape(zero_points, block_shape, "the zero points")
+
+    extent = codes.shape[gather_axis]
+    rows = indices.reshape([indices.size]).to(dtypes.s64)
+    rows = select(rows < 0, rows + extent, rows)
+    in_range = (rows >= 0) & (rows < extent)
+    rows = select(in_range, rows, 0)
+    block_rows = rows
+    if gather_axis == quantize_axis:
+        block_rows, block_size = rows / block_size, 1
+    if is_packed and data.rank > 1:  # gather the bytes, so that the table stays packed
+        chosen = _unpacked(indexing.gather(data, [0], [rows]), bits)
+    else:
+        chosen = indexing.gather(codes, [gather_axis], [rows], gather_axis)
+    scales, zeros = (indexing.gather(each, [gather_axis], [block_rows], gather_axis) for each in (scales, zeros))
+    values = _dequantise_blocks(chosen, scales, zeros, quantize_axis, block_size)
+    values = select(in_range.broadcast(values.shape, [gather_axis]), values, 0)
+    return values.reshape([*codes.shape[:gather_axis], *indices.shape, *codes.shape[gather_axis + 1 :]])

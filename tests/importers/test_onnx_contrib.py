@@ -146,7 +146,7 @@ def test_attention_with_other_widths_and_a_bias():
 def test_attention_at_symbolic_sizes():
     fed = {0: ["batch", "length", 8], 3: ["batch"]}
     proto = one_node("Attention", [X, WEIGHTS, BIAS, I32([3, 2])], fed=fed, num_heads=2)
-    assert_agrees(proto, (X, I32([3, 2])), (floats(3, 7, 8), I32([7, 1, 4])))
+    assert_agrees(proto, (X, I32([3, 2])), (floats(3, 7, 8), I32([7, 1, 4])), backend="interpreter")
     assert str(tg.check(tg.load(proto)).entry.result.type) == "f32[batch, length, 8]"
 
 
@@ -240,6 +240,24 @@ def test_decoding_at_symbolic_sizes():
     assert_agrees(decoder(), *(grouped_inputs(*step, 8) for step in steps), backend="interpreter")
 
 
+def test_a_total_length_from_the_shape_of_a_mask_stays_symbolic():
+    """The builder of language models computes both lengths from the mask in this way."""
+    graph = """(float[b, s, 64] qkv, float[b, 2, past, 8] k, float[b, 2, past, 8] v, int64[b, total] mask)
+        => (y, keys, values) <int64[1] axes = {1}, int64 one = {1}> {
+        ones = ReduceSum(mask, axes)  last = Sub(ones, one)  lengths = Cast<to = 6>(last)
+        shape = Shape(mask)  width = Gather(shape, one)  size = Cast<to = 6>(width)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+            qkv, "", "", k, v, lengths, size)
+    }"""
+    proto = model(graph, domains=', "com.microsoft" : 1')
+    assert "f32[b, 2, total, 8]" in str(tg.check(tg.load(proto)).entry.result.type)
+    calls = [
+        (floats(1, length, 64), floats(1, 2, past, 8), floats(1, 2, past, 8, seed=1), np.ones((1, past + length), int))
+        for length, past in [(5, 0), (1, 5), (1, 6)]
+    ]
+    assert_agrees(proto, *calls, backend="interpreter")
+
+
 def test_decoding_natively_ignores_the_unused_part_of_a_cache():
     inputs = grouped_inputs(1, 9, [4, 7], 8)
     for cache in inputs[3:5]:
@@ -310,6 +328,58 @@ def test_gather_from_four_bits(dtype, gather_axis, has_zeros):
     zeros = codes(5, 3, 6).astype(dtype) if has_zeros else None
     inputs = codes(5, 37, 6).astype(dtype), INDICES, scales(5, 3, 6), zeros
     check("GatherBlockQuantized", *inputs, fed={1: [2, 3]}, block_size=16, gather_axis=gather_axis)
+
+
+# Mixtures of experts
+
+SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
+CLAMPED_SWIGLU = SWIGLU | {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 0.7}
+
+
+@pytest.mark.parametrize("normalises", [0, 1])
+@pytest.mark.parametrize(
+    "activation", [{}, *({"activation_type": name} for name in ["gelu", "silu", "identity"]), SWIGLU, CLAMPED_SWIGLU]
+)
+def test_experts(activation, normalises):
+    width = 10 if "swiglu_fusion" in activation else 5
+    inputs = X, floats(6, 4), floats(4, width, 8), floats(4, width), floats(4, 8, 5), floats(4, 8)
+    check("MoE", *inputs, k=2, normalize_routing_weights=normalises, **activation)
+
+
+def quantised_experts(bits, block_size, has_zeros):
+    layers, zeros = [], []
+    for rows, depth in [(64, 64), (64, 32)]:
+        blocks = [depth // block_size] if block_size else []
+        layers += [codes(4, rows, depth * bits // 8), scales(4, rows, *blocks) * F32(16 / 2**bits), floats(4, rows)]
+        zeros += [codes(4, rows, -(-blocks[0] * bits // 8))] if has_zeros else [None]
+    return [floats(3, 64), floats(3, 4), *layers, None, None, None, *zeros]
+
+
+@pytest.mark.parametrize(
+    ("bits", "block_size", "has_zeros"),
+    [(2, 0, False), (4, 0, False), (8, 0, False), (2, 32, False), (4, 32, False), (2, 16, True), (4, 16, True)],
+)
+def test_quantised_experts(bits, block_size, has_zeros):
+    attributes = CLAMPED_SWIGLU | ({"block_size": block_size} if block_size else {})
+    check("QMoE", *quantised_experts(bits, block_size, has_zeros), k=2, expert_weight_bits=bits, **attributes)
+
+
+def test_experts_in_blocks_of_bytes():
+    """For these ONNX Runtime quantises the activations too, so it gets the dequantised weights instead."""
+    inputs = quantised_experts(8, 16, True)
+    x, logits, *layers = inputs
+    plain = [x, logits]
+    for (weights, block_scales, bias), zeros in zip([layers[:3], layers[3:6]], layers[-2:], strict=True):
+        plain += [(F32(weights) - zeros.repeat(16, 2)) * block_scales.repeat(16, 2), bias]
+    (expected,) = by_runtime(one_node("MoE", plain, k=2, normalize_routing_weights=1, **SWIGLU), x)
+    actual = run("QMoE", *inputs, k=2, expert_weight_bits=8, block_size=16, **SWIGLU)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_experts_natively_at_symbolic_sizes():
+    inputs = quantised_experts(4, 16, True)
+    proto = one_node("QMoE", inputs, fed={0: ["tokens", 64], 1: ["tokens", 4]}, k=2, block_size=16, **SWIGLU)
+    assert_agrees(proto, inputs[:2], (floats(7, 64), floats(7, 4)))
 
 
 # Tensors of 8 bits
@@ -411,7 +481,7 @@ FOUR_BITS = [floats(1, 32), codes(2, 1, 16), scales(2)]
         ("GroupQueryAttention", [*grouped_inputs(1, 1, [2]), *[None] * 5, ROW], GROUPED, "input k_scale is not"),
         ("MultiHeadAttention", [X[:, :2], X, X], {"num_heads": 2, "unidirectional": 1}, "more new keys than queries"),
         ("FusedConv", [IMAGE, KERNEL], {"group": 2, "activation": "Mish"}, "the activation Mish is not supported"),
-        ("MatMulNBits", FOUR_BITS, {"K": 32, "N": 3, "block_size": 32}, "B must have 3 rows of 16 elements"),
+        ("MatMulNBits", FOUR_BITS, {"K": 32, "N": 3, "block_size": 32}, "weights must have 3 rows of 16 elements"),
         ("MatMulNBits", FOUR_BITS, {"K": 32, "N": 2, "block_size": 0}, "block_size must be a power of 2"),
         ("MatMulNBits", FOUR_BITS, {"K": 32, "N": 2, "block_size": 32, "bits": 3}, "bits is supported only as"),
         ("EmbedLayerNormalization", [-IDS, None, X[0], X[0], None, ROW, ROW], {}, "an index is out of range"),

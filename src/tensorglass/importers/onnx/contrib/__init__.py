@@ -3,7 +3,7 @@
 They mean what ONNX Runtime computes on a CPU. Importing this package registers them.
 """
 
-from tensorglass.importers.onnx.contrib import attention, blocks, fused, normalisation, quantised, rotary
+from tensorglass.importers.onnx.contrib import attention, blocks, experts, fused, normalisation, quantised, rotary
 from tensorglass.importers.onnx.contrib.definition import CONTRIB_OPS, DOMAIN
 
-__all__ = ["CONTRIB_OPS", "DOMAIN", "attention", "blocks", "fused", "normalisation", "quantised", "rotary"]
+__all__ = ["CONTRIB_OPS", "DOMAIN", "attention", "blocks", "experts", "fused", "normalisation", "quantised", "rotary"]

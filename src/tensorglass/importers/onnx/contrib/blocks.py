@@ -45,13 +45,47 @@ def _as_matrix(x: Traced, rows: Size, columns: Size, name: str) -> Traced:
     return x.reshape([rows, columns])
 
 
-def _check_sizes(bits: int, block_size: int, *extents: int) -> None:
+def check_packing(bits: int, block_size: int | None, *extents: int) -> None:
+    """Refuse a width of codes, a size of blocks or a size of the matrix that the formats do not have."""
     if bits not in (2, 4, 8):
         raise Error(f"the attribute bits is supported only as 2, 4 or 8, not {bits}")
-    if block_size < 16 or block_size & (block_size - 1):
+    if block_size is not None and (block_size < 16 or block_size & (block_size - 1)):
         raise Error(f"block_size must be a power of 2 and at least 16, not {block_size}")
     if min(extents, default=1) < 1:
         raise Error("K and N must be positive")
+
+
+def dequantise_rows(
+    data: Traced,
+    scales: Traced,
+    zero_points: Traced | None,
+    rows: Size,
+    depth: int,
+    bits: int,
+    block_size: int,
+    g_idx: Traced | None = None,
+) -> Traced:
+    """A matrix of [rows, depth], from packed codes in which each row is padded to whole blocks.
+
+    Zero points are floats, or are packed as the codes are, or else are half way up the range of the codes. `g_idx`
+    names the block whose scale each column has, and may be padded too.
+    """
+    blocks = sizes.ceiling_divide(depth, block_size)
+    codes = _unpacked(_as_matrix(data, rows, blocks * block_size * bits // 8, "the weights"), bits, depth)
+    scales = _as_matrix(scales, rows, blocks, "the scales")
+    if zero_points is None:
+        zeros = data.tracer.full([rows, blocks], 1 << (bits - 1), dtypes.u8)
+    elif zero_points.dtype.is_float:
+        zeros = _as_matrix(zero_points, rows, blocks, "the zero points")
+    else:
+        packed = _as_matrix(zero_points, rows, sizes.ceiling_divide(blocks * bits, 8), "the packed zero points")
+        zeros = _unpacked(packed, bits, blocks)
+    if g_idx is not None:
+        if g_idx.shape != (blocks * block_size,):
+            g_idx = need_shape(g_idx, [depth], "g_idx")
+        scales, zeros = (indexing.take(each, g_idx.slice(0, 0, depth), 1, from_end=False) for each in (scales, zeros))
+        block_size = 1
+    return _dequantise_blocks(codes, scales, zeros, 1, block_size)
 
 
 @contrib("MatMulNBits", only={"weight_prepacked": 0})
@@ -70,30 +104,15 @@ def _matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Traced:
     """`accuracy_level` is the least precision that the model allows for `a`, so f32 meets every level."""
-    _check_sizes(bits, block_size, K, N)
-    blocks = sizes.ceiling_divide(K, block_size)
-    codes = _unpacked(_as_matrix(b, N, blocks * block_size * bits // 8, "B"), bits, K)
-    scales = _as_matrix(scales, N, blocks, "the scales")
-    if zero_points is None:
-        zeros = a.tracer.full([N, blocks], 1 << (bits - 1), dtypes.u8)
-    elif zero_points.dtype.is_float:
-        zeros = _as_matrix(zero_points, N, blocks, "the zero points")
-    else:
-        packed = _as_matrix(zero_points, N, sizes.ceiling_divide(blocks * bits, 8), "the packed zero points")
-        zeros = _unpacked(packed, bits, blocks)
-    if g_idx is not None:  # it names the block of each input feature, and may be padded to whole blocks
-        if g_idx.shape != (blocks * block_size,):
-            g_idx = need_shape(g_idx, [K], "g_idx")
-        scales, zeros = (indexing.take(each, g_idx.slice(0, 0, K), 1, from_end=False) for each in (scales, zeros))
-        block_size = 1
-    weights = _dequantise_blocks(codes, scales, zeros, 1, block_size)
+    check_packing(bits, block_size, K, N)
+    weights = dequantise_rows(b, scales, zero_points, N, K, bits, block_size, g_idx)
     return plus_bias(linalg.matmul(a, weights.move(0, 1)), bias)
 
 
 @contrib("MatMulBnb4", only={"transB": 1, "training_mode": 0})
 def _matmul_bnb4(a: Traced, b: Traced, absmax: Traced, *, K: int, N: int, block_size: int, quant_type: int) -> Traced:
     """The format of bitsandbytes: the high half of a byte comes first, and blocks run on from row to row."""
-    _check_sizes(4, block_size, K, N)
+    check_packing(4, block_size, K, N)
     if quant_type not in _BNB4_LEVELS:
         raise Error(f"quant_type must be 0 or 1, not {quant_type}")
     byte_count = sizes.ceiling_divide(N * K, 2)
@@ -117,7 +136,7 @@ def _gather_block_quantised(
     quantize_axis: int = 1,
 ) -> Traced:
     """Only the rows that are chosen are dequantised. An index that is out of range gives zeros."""
-    _check_sizes(bits, block_size)
+    check_packing(bits, block_size)
     gather_axis, quantize_axis = data.axis(gather_axis), data.axis(quantize_axis)
     is_packed = data.dtype is dtypes.u8
     if is_packed and (gather_axis != 0 or quantize_axis != data.rank - 1):

@@ -47,7 +47,8 @@ def _bias_gelu(x: Traced, bias: Traced) -> Traced:
 
 
 @contrib("FastGelu")
-def _fast_gelu(x: Traced, bias: Traced | None) -> Traced:
+def fast_gelu(x: Traced, bias: Traced | None) -> Traced:
+    """The approximation of GELU by tanh."""
     wide = maths.wide_float(plus_bias(x, bias))
     inner = (wide + wide * wide * wide * 0.044715) * math.sqrt(2 / math.pi)
     return (wide * ((inner.apply("tanh") + 1) * 0.5)).to(x.dtype)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -157,6 +158,41 @@ def test_a_fork_while_another_thread_imports_an_extra(tmp_path, monkeypatch):
     assert forked_during(lambda: import_lazily("slow_extra"), lambda: import_lazily("slow_extra").value, *events) == 7
 
 
+def test_a_fork_while_another_thread_makes_the_first_temporary_file(tmp_path, monkeypatch):
+    def last_output():
+        program = tg.compile(tg.load(path), "interpreter")
+        return float(program(np.ones(5000, np.float32))[-1])
+
+    path = saved_with_external_data(tmp_path)
+    events = threading.Event(), threading.Event()
+    monkeypatch.setattr(tempfile, "tempdir", None)  # so it looks for its folder again, under its lock
+    monkeypatch.setattr(tempfile, "_get_default_tempdir", held_up_once(tempfile._get_default_tempdir, *events))
+    assert forked_during(last_output, last_output, *events) == 5000
+
+
+def test_a_fork_while_another_thread_first_asks_for_free_memory():
+    script = """
+import os, signal, sys, threading, time
+from tensorglass.system.resources import free_memory
+
+class SlowFinder:
+    def find_spec(self, name, *_):
+        if name.startswith("psutil.") and not has_begun.is_set():
+            has_begun.set()
+            time.sleep(0.2)
+
+has_begun = threading.Event()
+sys.meta_path.insert(0, SlowFinder())
+threading.Thread(target=free_memory).start()
+assert has_begun.wait(20)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(free_memory() <= 0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_the_thread_that_forks_keeps_its_locks():
     def release():
         lock.__exit__()
@@ -195,12 +231,17 @@ main(["reduce", sys.argv[1], "-o", sys.argv[1] + ".tg"])
 """
 
 
-def test_without_the_calls_of_posix(tmp_path):
+def saved_with_external_data(folder):
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["": 18]> g (float[5000] x) => (y) { y = Add(x, w) }'
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(5000, dtype=np.float32), "w"))
-    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
-    done = subprocess.run([sys.executable, "-c", LIKE_WINDOWS, tmp_path / "model.onnx"], capture_output=True, text=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True)
+    return folder / "model.onnx"
+
+
+def test_without_the_calls_of_posix(tmp_path):
+    path = saved_with_external_data(tmp_path)
+    done = subprocess.run([sys.executable, "-c", LIKE_WINDOWS, path], capture_output=True, text=True)
     assert done.stdout == "5000 5000.0\nnative code needs Linux or macOS\n", done.stderr
     assert done.returncode == 2 and "needs Linux or macOS" in done.stderr

@@ -10,7 +10,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from tempfile import TemporaryFile, gettempdir
+from tempfile import gettempdir
 from typing import IO, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
-from tensorglass.system.files import read_at
+from tensorglass.system.files import read_at, temporary_file
 from tensorglass.system.memory import map_private_file
 
 _PIECE = 1 << 23
@@ -151,7 +151,7 @@ def read_together(arrays: Iterable[StoredArray]) -> None:
     if not unread:
         return
     try:
-        with TemporaryFile() as file:
+        with temporary_file() as file:
             offsets = [append_aligned(file, array._pieces()) for array in unread.values()]
             mapping = map_private_file(file)
     except OSError as error:

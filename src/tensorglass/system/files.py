@@ -1,8 +1,9 @@
-"""Reading a file from several threads and processes at once, and asking who may write to a folder."""
+"""Files that several threads and processes use at once, and asking who may write to a folder."""
 
 import os
+import tempfile
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from tensorglass.system.forking import NO_FORK
 
@@ -14,6 +15,12 @@ def read_at(file: BinaryIO, offset: int, length: int) -> bytes:
     with NO_FORK:
         file.seek(offset)
         return file.read(length)
+
+
+def temporary_file() -> IO[bytes]:
+    """A file with no name, which is deleted once it is closed."""
+    with NO_FORK:  # `tempfile` sets itself up under a lock, which a child would inherit
+        return tempfile.TemporaryFile()
 
 
 def is_private(folder: Path) -> bool:

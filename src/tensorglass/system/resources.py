@@ -2,8 +2,11 @@
 
 import math
 import os
+from functools import cache
+from types import ModuleType
 
 from tensorglass.system import cgroups
+from tensorglass.system.forking import import_lazily
 
 
 def available_cores() -> int:
@@ -16,9 +19,8 @@ def available_cores() -> int:
 
 def free_memory() -> int:
     """The bytes that are still free: the least that the machine, the container and `ulimit -v` allow."""
-    import psutil  # only large allocations ask, and it takes 10 ms to import
-
-    allowances = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    psutil = _psutil()
+    allowances: list[int] = [psutil.virtual_memory().available + psutil.swap_memory().free]
     if hasattr(psutil, "RLIMIT_AS"):  # other systems do not enforce it
         process = psutil.Process()
         limit, _ = process.rlimit(psutil.RLIMIT_AS)
@@ -28,3 +30,9 @@ def free_memory() -> int:
     if headroom is not None:
         allowances.append(int(headroom))
     return max(0, min(allowances))
+
+
+@cache
+def _psutil() -> ModuleType:
+    """The package `psutil`. Only large allocations need it, and it takes 10 ms to import."""
+    return import_lazily("psutil")

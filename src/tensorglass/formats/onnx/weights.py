@@ -7,10 +7,10 @@ packed, and the model's own file may change without changing the module.
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
-from tempfile import TemporaryFile
 from typing import IO
 
 from tensorglass.ir.weights import DataFile, append_aligned
+from tensorglass.system.files import temporary_file
 from tensorglass.system.memory import map_private_file
 
 LOCATION = "(the model itself)"
@@ -26,7 +26,7 @@ _VARINT, _FIXED_64, _LENGTH_DELIMITED = 0, 1, 2
 
 def extract_weights(data: DataFile) -> tuple[bytes, memoryview]:
     """The model, with external data at `LOCATION` in place of its weights, and that data."""
-    with TemporaryFile() as file:
+    with temporary_file() as file:
         model = _rewrite_message(data, 0, len(data), _WEIGHT_FIELDS, partial(_move_to_file, data, file))
         file.write(b"\0")  # an empty file cannot be mapped
         return model, memoryview(map_private_file(file))

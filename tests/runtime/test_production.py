@@ -117,6 +117,25 @@ def test_ctrl_c_stops_a_long_kernel_between_its_tasks(threads, side):
     assert_close(isolated(interrupted, DEADLINE), EXPECTED)
 
 
+OUTER_SUM = """def @main(%x: f32[{0}, 1], %y: f32[{0}]) {{
+  %pairs = ops.add(%x, %y)
+  %waves = sine(%pairs)
+  %sum = ops.sum(%waves)
+  return %sum
+}}"""
+
+
+def test_ctrl_c_stops_a_long_reduction_to_one_value_on_one_thread():
+    def interrupted():
+        program, x = tg.compile(tg.parse(OUTER_SUM.format(400_000)), threads=1), normal(400_000)
+        on_second_signal(lambda: signal.default_int_handler(signal.SIGINT, None))
+        with pytest.raises(KeyboardInterrupt):
+            program(x[:, None], x)
+        return True
+
+    assert isolated(interrupted, DEADLINE) is True
+
+
 def test_a_signal_handler_that_forks_during_a_kernel():
     def fork_and_stop():
         if child := os.fork():

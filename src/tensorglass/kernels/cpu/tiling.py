@@ -61,7 +61,8 @@ class CpuTiling:
         free = list(takewhile(lambda axis: axis.role is Role.FREE, self.outer))
         ordered = self.outer[len(free) :]
         is_unbalanced = points(free) < 3 * threads and points(free) % threads != 0
-        if self.blocks and is_unbalanced:  # then the reduction is parallel too
+        is_uninterruptible = points(free) == 1 and cost > 2 * _LARGEST_TASK
+        if self.blocks and (is_unbalanced or is_uninterruptible):  # then the reduction is parallel too
             parallel, blocks = scheduler.tile(self.blocks, points(free + self.blocks) * task / cost)
             return free + parallel, [], blocks
         parallel, outer = scheduler.tile(free, points(free) * task / cost)

@@ -55,7 +55,7 @@ def test_the_default_threads_follow_the_tightest_quota(container, outer, inner, 
     files = {"the groups/pod/cpu.max": f"{outer} 100000", "the groups/pod/app/cpu.max": f"{inner} 100000"}
     container(["0::/pod/app"], V2, files)
     assert resources.available_cores() == cores
-    assert tg.compile(tg.load(EXAMPLES / "softmax.tg")).threads == cores
+    assert tg.compile(tg.load(EXAMPLES / "softmax.tg")).dispatcher.options.threads == cores
 
 
 def test_version_1_in_a_container_that_sees_only_its_own_groups(container):

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from onnx_support import model
 from support import EXAMPLES, command, normal
 
 import tensorglass as tg
@@ -78,6 +79,14 @@ def test_one_node_has_its_line_and_its_kernel():
         "    kernel: @dot_kernel, which writes it to memory",
     ]
     assert [(x["kernel"], x["stored"]) for x in ours("first")["kernels"]] == [("dot_kernel", False)]
+
+
+def test_a_kernel_that_does_one_step_of_an_op_is_not_said_to_compute_it():
+    text = "(float[8, 64] x, int64[5] at) => (y) { y = Gather(x, at) }"
+    tg.save(tg.load(model(text)), "lookup.tg")
+    roles = [line.strip() for line in lines("lookup.tg", "y") if "kernel:" in line]
+    assert roles[0] == "kernel: @gather_kernel, which writes it to memory"
+    assert roles[1:] and all(role.endswith("which does a part of its work") for role in roles[1:])
 
 
 def test_a_node_that_a_rule_replaced_is_followed():

@@ -1,7 +1,7 @@
 """`tensorglass why`: the provenance of a node, and the reasons behind fusion."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
 
@@ -154,12 +154,17 @@ def _outcome_lines(ours: reasons.Outcome) -> Iterator[str]:
     for step in ours.became[:_MOST_LISTED]:
         yield "    %{node} became %{into}, since {reason}".format(**step)
     for kernel in ours.kernels[:_MOST_LISTED]:
-        fate = "writes it to memory" if kernel["stored"] else "computes it without storing it"
-        yield f"    kernel: @{kernel['kernel']}, which {fate}"
+        yield f"    kernel: @{kernel['kernel']}, which {_role_of(kernel)}"
         yield f"      schedule: {kernel['schedule']}"
     yield from _unlisted(ours.kernels, "kernel")
     if not ours.kernels:
         yield f"    kernel: none, since {ours.fate}"
+
+
+def _role_of(kernel: Mapping[str, object]) -> str:
+    if kernel["stored"]:
+        return "writes it to memory"
+    return "computes it without storing it" if kernel["computed"] else "does a part of its work"
 
 
 def _dump_verdict_lines(verdict: reasons.Verdict, is_from_a_folder: bool) -> Iterator[str]:

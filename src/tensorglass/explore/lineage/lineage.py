@@ -130,6 +130,10 @@ class Lineage:
         """The fusions that do some of a node's work. Those that compute its value come first."""
         return list(dict.fromkeys(placement for placement, _, _ in self.fused_nodes(node)))
 
+    def computing(self, node: Node) -> set[Placement]:
+        """The fusions that compute a node's value, rather than only a step towards it."""
+        return {placement for placement, _, is_value in self.fused_nodes(node) if is_value}
+
     def storing(self, node: Node) -> set[Placement]:
         """The fusions that write a node's value to memory."""
         fused_nodes = self.fused_nodes(node)

@@ -80,11 +80,12 @@ class Graphs:
         ]
 
     def _history(self, node: Node, numbers: dict[Any, int]) -> list[Any]:
-        """The fusions that do a node's work, those that store it, its rules, and the nodes that it became."""
+        """The fusions that do a node's work, those that compute it and that store it, its rules, and what it became."""
         lineage = self._lineage
         became = [[self.link_to(merge.into), self._texts(merge.reason)] for merge in lineage.merges_of(node)[:3]]
         return [
             [numbers[placement] for placement in lineage.placements_of(node)],
+            sorted(numbers[placement] for placement in lineage.computing(node)),
             sorted(numbers[placement] for placement in lineage.storing(node)),
             list(map(self._texts, lineage.rules_of(node))),
             became,

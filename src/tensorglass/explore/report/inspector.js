@@ -25,7 +25,8 @@ function inspect(node) {
   const unfused = crossingsAt(node, history);
 
   function home([name, launches]) {
-    const fate = launches.some((fusion) => history.storing.has(fusion)) ? " writes it to memory" : " never stores it";
+    const isAmong = (some) => launches.some((fusion) => some.has(fusion));
+    const fate = isAmong(history.storing) ? " writes it to memory" : isAmong(history.computing) ? " never stores it" : " does a part of its work";
     const kernel = kernels.get(name);
     return [row(kernelLink(name), faint(kernel?.runsAtLoad ? " runs once, when it is loaded" : fate)), kernel && scheduleOf(kernel, false)];
   }

@@ -80,11 +80,12 @@ const firings = (data.firings ?? []).map((row) => {
   return { rule, beforeName, beforeOp, afterName, afterOp, before: row[5], after: row[6] };
 });
 
-/** The fusions that do a node's work, those of them that store it, its rules, and the nodes that it became. */
+/** The fusions that do a node's work, those of them that compute it and that store it, its rules, and the nodes that it became. */
 function historyOf(node) {
-  const [working, storing, rules, became] = node.owner.stage.raw.histories?.[node.position] ?? [[], [], [], []];
+  const [working, computing, storing, rules, became] = node.owner.stage.raw.histories?.[node.position] ?? [[], [], [], [], []];
   return {
     fusions: working.map((number) => fusions[number]),
+    computing: new Set(computing.map((number) => fusions[number])),
     storing: new Set(storing.map((number) => fusions[number])),
     rules: rules.map(text),
     became: became.map(([into, reason]) => ({ into, reason: text(reason) })),

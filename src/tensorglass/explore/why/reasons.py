@@ -155,11 +155,12 @@ def _outcome(lineage: Lineage, node: Node) -> Outcome:
     by_kernel: defaultdict[str, list[Placement]] = defaultdict(list)
     for placement in lineage.placements_of(node):
         by_kernel[placement.kernel].append(placement)
-    storing = lineage.storing(node)
+    computing, storing = lineage.computing(node), lineage.storing(node)
     kernels: list[dict[str, object]] = [
         {
             "kernel": kernel,
             "launches": len(placements),
+            "computed": not computing.isdisjoint(placements),
             "stored": not storing.isdisjoint(placements),
             "schedule": str(placements[0].schedule),
         }

@@ -173,6 +173,12 @@ def test_launches_are_counted_the_same_without_a_profile(report):
     assert counts[0] == counts[1] and 0 in counts[0].values()  # the weights are packed at load
 
 
+def test_the_regions_are_the_same_without_a_profile(report):
+    reports = (report("regions", TIMED["regions"], is_timed) for is_timed in (False, True))
+    untimed, timed = ({x["name"]: x["loops"] for x in data["kernels"] if "loops" in x} for data in reports)
+    assert untimed == timed
+
+
 def test_a_value_is_charged_once_for_each_kernel_that_reads_it():
     text = "def @main(%x: f32[64, 64]) { %p = ops.matmul(%x, %x) %y = ops.matmul(%p, %p) %z = add(%y, %p) return %z }"
     lineage = Lineage(tg.parse(text), OPTIONS)

@@ -119,6 +119,20 @@ def test_a_node_in_no_kernel(file, name, fate):
     assert lines(file, name)[-1].startswith(f"    kernel: none, since {fate}")
 
 
+def test_a_model_with_a_graph_break_is_explained_by_the_regions_that_run():
+    text = """(float[n, 32] x, float[32, 32] w) => (y) {
+      product = MatMul(x, w)  at = NonZero(product)  active = Relu(product)  y = Gather(active, at)
+    }"""
+    tg.save(tg.load(model(text)), "picked.tg")
+    run = json.loads(command("run", "picked.tg", "--size", "n=40", "--profile", "--json").stdout)
+    ops_of = {kernel["kernel"]: kernel["ops"] for kernel in run["profile"]["kernels"]}
+    found = answer("picked.tg", "product", "active", "--size", "n=40")
+    (kernel,) = [each["kernel"] for each in found["nodes"][1]["tensorglass"]["kernels"]]
+    assert "maximum" in ops_of[kernel] and "dot" not in ops_of[kernel]
+    assert found["fusion"]["reason"].endswith("no kernel spans a graph break")
+    assert f"    kernel: @{kernel}, which writes it to memory" in lines("picked.tg", kernel, "--size", "n=40")
+
+
 def test_two_nodes_that_are_fused():
     assert lines("layers.tg", "first", "active")[-1] == "tensorglass fuses them, in @dot_kernel"
 

@@ -17,7 +17,7 @@ from tensorglass.cli.console import (
     write_table,
 )
 from tensorglass.compiler import Compilation, options_for
-from tensorglass.explore.lineage.lineage import version_at
+from tensorglass.explore.lineage.versions import version_at
 from tensorglass.explore.stats import statistics
 from tensorglass.explore.stats.statistics import Stats, survey_of
 from tensorglass.formats.files import Choice

@@ -152,6 +152,11 @@ class Region:
     """None in the last region, as is `resume_point`."""
     resume_point: ResumePoint | None = None
 
+    @property
+    def has_work(self) -> bool:
+        """Whether it needs code. It does not if it only asks for the value of an input."""
+        return bool(self.outputs) or not self.graph_break
+
     def guards_hold(self, known: Mapping[Atom, int]) -> bool:
         """Whether every guard has the speculated outcome for these sizes."""
         return all(guard.holds(known) == outcome for guard, outcome in self.guards.items())

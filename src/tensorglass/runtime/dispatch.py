@@ -249,8 +249,7 @@ class Dispatcher:
         return self._table.find(key, lambda region: region.sizes(numbers) is not None, compile)
 
     def _compile_region(self, version: Version, region: Region) -> CompiledRegion:
-        has_work = bool(region.outputs) or not region.graph_break
-        return CompiledRegion(region, self._load(version.compilation.of_region(region)) if has_work else None)
+        return CompiledRegion(region, self._load(version.compilation.of_region(region)) if region.has_work else None)
 
     # Code
 

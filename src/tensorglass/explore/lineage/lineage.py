@@ -8,9 +8,8 @@ from tensorglass.compiler import STAGES, Compilation
 from tensorglass.explore.lineage.descent import Descendant, Descent, is_number, nodes_of
 from tensorglass.explore.lineage.locating import locate
 from tensorglass.explore.lineage.placements import Placement, placements_in
-from tensorglass.explore.measures import Ruler
+from tensorglass.explore.lineage.versions import regions_of, version_at
 from tensorglass.formats.hlo.source_map import SourceMap
-from tensorglass.importers.dialects import is_foreign
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
@@ -18,11 +17,11 @@ from tensorglass.ir.merges import Merge
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.origins import Origin
-from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import UNKNOWN, Type
 from tensorglass.passes.options import Options
 from tensorglass.passes.rewrite import with_foreign_types
 from tensorglass.passes.trace import PassRecord
+from tensorglass.runtime.profiles import in_region
 
 MOST_COMPILED = 100_000
 """In nodes. A view should not take minutes."""
@@ -32,7 +31,7 @@ class Lineage:
     """Follows the nodes of a module through the compiler. Its methods take a node of the module or of any stage."""
 
     def __init__(self, module: Module, options: Options | None = None, sizes: Mapping[str, int] | None = None) -> None:
-        """With `sizes`, a model is shown in the version that a call with those sizes would get."""
+        """With `sizes`, even none, a model is shown as the version and the regions that such a call would get."""
         self.module, self._options, self._sizes = module, options, sizes
         self.source_map = SourceMap(module)
 
@@ -46,10 +45,10 @@ class Lineage:
     @cached_property
     def compilations(self) -> Sequence[Compilation]:
         """One for each region that is shown."""
-        return [version_at(self.root, self._sizes)]
+        return [self.root] if self._sizes is None else regions_of(version_at(self.root, self._sizes))
 
     def show(self, compilations: Sequence[Compilation]) -> None:
-        """Show the branches of `root` that a call has run, rather than an overview. It must come before all else."""
+        """Show the branches of `root` that a call has run, not the foreseen ones. It must come before all else."""
         self.compilations = compilations
 
     @cached_property
@@ -154,8 +153,9 @@ class Lineage:
             raise
 
     def placement_named(self, name: str) -> Placement | None:
-        """The fusion whose function has this name."""
-        return next((each for each in self.placements if each.function.name == name.removeprefix("@")), None)
+        """The fusion whose function has this name, as in `dot_kernel` or `region2.dot_kernel`."""
+        wanted = name.removeprefix("@")
+        return next((each for each in self.placements if in_region(each.function.name, each.region) == wanted), None)
 
     @cached_property
     def _stamped(self) -> dict[Node, Node]:
@@ -175,12 +175,3 @@ class Lineage:
             for node in dict.fromkeys([*placement.nodes, placement.fusion, *placement.outputs]):
                 placed[node.origin].append((placement, node))
         return placed
-
-
-def version_at(compilation: Compilation, sizes: Mapping[str, int] | None) -> Compilation:
-    """The compilation that a first call with these sizes gets. Only an imported model is specialised to them."""
-    if not (sizes and is_foreign(compilation.input)):
-        return compilation
-    ruler, parameters = Ruler(sizes), compilation.input.entry.parameters
-    symbols = (symbol for node in parameters for symbol in symbols_in(node.type))
-    return compilation.specialised({symbol: ruler.size(symbol.size) for symbol in symbols})

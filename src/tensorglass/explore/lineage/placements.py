@@ -23,6 +23,8 @@ class Placement:
     function: Function
     """The fused nodes."""
     caller: Function
+    region: int
+    """The number of the caller's region, from 0."""
     launch: Node
     """What the fusion became at the stage `kernels`."""
     kernel: str
@@ -83,7 +85,7 @@ def placements_in(compilation: Compilation, region: int) -> list[Placement]:
             function, launch = fused.functions[fusion.attributes["calls"].name], launches[fusion.origin]
             kernel = launch.attributes["kernel"].name
             schedule, edges = compilation.trace.schedules[kernel], decisions[function.name]
-            own.append(Placement(fusion, function, caller, launch, in_region(kernel, region), schedule, edges))
+            own.append(Placement(fusion, function, caller, region, launch, in_region(kernel, region), schedule, edges))
         makers = {output: placement for placement in own for output in placement.outputs}
         for placement in own:
             placement.crossings += _crossings_into(placement, makers)

@@ -48,7 +48,8 @@ def _roofline_for(kernels: Sequence[dict[str, Any]], measured: Profile, device: 
 class _Report:
     def __init__(self, lineage: Lineage, sizes: Mapping[str, int], is_timed: bool) -> None:
         self._lineage, self._sizes, self._texts = lineage, sizes, Texts()
-        self._sizes_by_region: Sequence[Mapping[str, int]] = [sizes]
+        self._sizes_by_region: Sequence[Mapping[str, int]] | None = None
+        """Those of the call, if the program was run."""
         self._timed: tuple[Profile, Dispatcher] | None = self._run() if is_timed else None
         self._graphs = Graphs(lineage, self._texts)
 
@@ -81,7 +82,8 @@ class _Report:
     def _add_compiled(self, data: dict[str, Any]) -> None:
         lineage = self._lineage
         kernels, fusions, timelines = [], [], []
-        for region, (compilation, sizes) in enumerate(zip(lineage.compilations, self._sizes_by_region, strict=True)):
+        for region, compilation in enumerate(lineage.compilations):
+            sizes = self._sizes_by_region[region] if self._sizes_by_region else self._sizes
             survey = survey_of(compilation, sizes)
             placements = self._placements_in(compilation)
             kernels += kernel_records(compilation, region, placements, survey.costs)

@@ -218,6 +218,9 @@ def _why_unrelated(lineage: Lineage, nodes: Sequence[Node]) -> str:
     for node in nodes:
         if not lineage.placements_of(node):
             return f"%{lineage.in_compiler(node).name} is in no kernel, since {_fate(lineage, node)}"
+    first, second = ([placement.region + 1 for placement in lineage.placements_of(node)] for node in nodes)
+    if set(first).isdisjoint(second):
+        return f"one is in region {first[0]} and the other in region {second[0]}, and no kernel spans a graph break"
     here, there = ([placement.caller.name for placement in lineage.placements_of(node)] for node in nodes)
     if set(here).isdisjoint(there):
         return f"one is in @{here[0]} and the other in @{there[0]}, and no kernel spans a loop, a branch or a call"

@@ -133,6 +133,13 @@ def test_a_model_with_a_graph_break_is_explained_by_the_regions_that_run():
     assert f"    kernel: @{kernel}, which writes it to memory" in lines("picked.tg", kernel, "--size", "n=40")
 
 
+def test_a_check_between_two_kernels_is_named():
+    text = "(float[8, 64] x, int64[5] at) => (y) { twice = Add(at, at)  rows = Gather(x, twice)  y = Tanh(rows) }"
+    tg.save(tg.load(model(text)), "lookup.tg")
+    reason = answer("lookup.tg", "twice", "y")["fusion"]["reason"]
+    assert reason == "the require %rows.require lies between them, and is in no kernel"
+
+
 def test_two_nodes_that_are_fused():
     assert lines("layers.tg", "first", "active")[-1] == "tensorglass fuses them, in @dot_kernel"
 

@@ -16,7 +16,7 @@ from tensorglass.explore.stats.costs import PASSES_ON, callees_of
 from tensorglass.formats.hlo.source_map import scope_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nodes import Function, Node
+from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.matching.phrases import shown
 from tensorglass.passes.control_flow import control_functions
 
@@ -224,7 +224,24 @@ def _why_unrelated(lineage: Lineage, nodes: Sequence[Node]) -> str:
     here, there = ([placement.caller.name for placement in lineage.placements_of(node)] for node in nodes)
     if set(here).isdisjoint(there):
         return f"one is in @{here[0]} and the other in @{there[0]}, and no kernel spans a loop, a branch or a call"
+    ours, theirs = map(lineage.placements_of, nodes)
+    if between := _step_between(ours, theirs) or _step_between(theirs, ours):
+        return f"the {between.op} %{between.name} lies between them, and is in no kernel"
     return "no chain of kernels leads from one to the other, and only a kernel and its reader are ever joined"
+
+
+def _step_between(sources: Sequence[Placement], targets: Sequence[Placement]) -> Node | None:
+    """A node that is in no kernel, such as a loop or a check, on the way from a source to a target."""
+    needed = set(post_order([placement.fusion for placement in targets]))
+    fed = {placement.fusion for placement in sources}
+    for caller in dict.fromkeys(placement.caller for placement in sources):
+        for node in caller.nodes:
+            if node not in needed or fed.isdisjoint(node.operands):
+                continue
+            if node.op not in ("fusion", "tuple", "get-tuple-element"):
+                return node
+            fed.add(node)
+    return None
 
 
 def _path(sources: Sequence[Placement], targets: Sequence[Placement]) -> list[list[Crossing]]:

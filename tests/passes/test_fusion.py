@@ -45,6 +45,7 @@ def test_one_kernel_and_no_arena(name):
     [
         (lambda x, w: jnp.tanh(x) @ w, "reads each element many times"),
         (lambda x, w: (x @ w).sum(1), "a dot does not run a row at a time"),
+        (lambda x, w: jnp.tanh(x) @ w, "a dot always starts a kernel"),
         (lambda x, w: x - x.sum(0), "fewer than 16 rows in common"),
         (lambda x, w: w - w.sum(1), "a row of it needs other rows"),
         (lambda x, w: jnp.concatenate([x, w]) + 1, "writes its result in several loop nests"),

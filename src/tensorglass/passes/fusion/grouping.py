@@ -35,6 +35,7 @@ _FEWEST_ROWS = 16
 _SHORTEST_ROW = 16
 """Vectors run along a row, so a shorter one would not fill them."""
 _NOT_FUSED = "%{producer.name} is materialised because {kept}, and %{root.name} is in another kernel because {apart}"
+_TOO_LATE = "it also needs %{later.name}, and the kernel of %{leader.name} comes earlier and has other readers"
 KeepsAlone = Callable[[Node], Refusal | None]
 """A back end's reason, if it has one, that nothing may join the kernel of a node."""
 
@@ -155,14 +156,16 @@ class Grouping:
         if OPS[leader.op].fill:
             return Refusal("%{leader.name} writes its result in several loop nests", leader=leader)
         if root not in self._constants and self._runs_at_load(group):
-            return Refusal("that kernel runs only once, when the program is loaded")
+            return Refusal("it depends on the inputs, and the kernel of %{leader.name} runs at load", leader=leader)
         if (refusal := self._keeps_alone(leader)) is not None:
             return refusal
+        if OPS[root.op].category is Category.PRODUCT:
+            return Refusal("a {root.op} always starts a kernel", root=root)
         if latest is not group and group.is_read:
             later = (latest.roots or list(latest.nodes))[0]
-            return Refusal("it needs %{later.name}, for which that kernel's other readers cannot wait", later=later)
+            return Refusal(_TOO_LATE, later=later, leader=leader)
         if len(group.nodes) + len(nodes) > _MOST_NODES:
-            return Refusal("that kernel already has {count} ops", count=len(group.nodes))
+            return Refusal("the kernel of %{leader.name} already has {count} ops", leader=leader, count=len(group.nodes))
         in_loop = self._add_epilogue(nodes, group)
         if in_loop is not None:
             in_rows = self._add_row_nest(root, group)
@@ -199,7 +202,7 @@ class Grouping:
             if OPS[node.op].category in (Category.PRODUCT, Category.MULTI_NEST):
                 return Refusal("a {node.op} does not run a row at a time", node=node)
         if not _keeps_order(group.nests[0]):
-            return Refusal("that kernel rearranges the rows")
+            return Refusal("the kernel of %{leader.name} rearranges the rows", leader=leader)
         shared = [n for n in _row_counts(leader) if n in _row_counts(root) and group.rows in (None, n)]
         refusal: Refusal | None = Refusal("they have fewer than {least} rows in common", least=_FEWEST_ROWS)
         for rows in reversed(shared):  # the shortest rows first, since they need the least cache

@@ -173,6 +173,14 @@ def test_launches_are_counted_the_same_without_a_profile(report):
     assert counts[0] == counts[1] and 0 in counts[0].values()  # the weights are packed at load
 
 
+def test_the_compiled_statistics_are_the_sum_over_the_launches_of_a_run(report):
+    kernels = report("onnx_encoder", {"n": 40}, is_timed=False)["kernels"]
+    figures = tg.stats(tg.compile(MODULES["onnx_encoder"](), threads=2), sizes={"n": 40})
+    assert any(kernel["runsAtLoad"] for kernel in kernels)
+    assert figures.flops == sum(kernel["launches"] * kernel["flops"] for kernel in kernels)
+    assert figures.bytes_moved == sum(kernel["launches"] * kernel["bytes"] for kernel in kernels)
+
+
 def test_the_regions_are_the_same_without_a_profile(report):
     reports = (report("regions", TIMED["regions"], is_timed) for is_timed in (False, True))
     untimed, timed = ({x["name"]: x["loops"] for x in data["kernels"] if "loops" in x} for data in reports)

@@ -24,6 +24,7 @@ from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import Type, is_generic, without_layouts
 from tensorglass.ir.units import in_bytes, in_flops
+from tensorglass.kernels.memory.plans import KernelLaunch
 from tensorglass.passes.legalize import target_of
 from tensorglass.passes.rewrite import typed
 from tensorglass.runtime.programs import Program
@@ -130,6 +131,17 @@ def survey_of(compilation: Compilation, sizes: Mapping[str, int]) -> "Survey":
     return Survey(compilation.stage("fused"), still_open, assembly, compilation.options.threads)
 
 
+def _outside_a_run(assembly: Assembly[Any], fused: Module) -> set[Node]:
+    """The nodes that cost a call nothing: fusions that run at load, and `materialize`, which only guides fusion."""
+    in_a_run = {each.node.origin for each in assembly.launches[: assembly.timed] if isinstance(each, KernelLaunch)}
+    return {
+        node
+        for function in fused.functions.values()
+        for node in function.nodes
+        if node.op == "materialize" or (node.op == "fusion" and node.origin not in in_a_run)
+    }
+
+
 class Survey:
     """The costs and the liveness of a module, from which `Stats` and the report are made."""
 
@@ -146,13 +158,15 @@ class Survey:
             self.timeline = memory.exact(assembly, self.ruler, threads)
         else:
             self.timeline = memory.estimated(module, self.ruler)
+        self._outside_a_run = _outside_a_run(assembly, module) if assembly else set()
         self._node_costs: dict[Function, list[NodeCost]] = {}
         self._run_counts = RunCounts(module, self._own_flops)
         self.rows = self._rows()
         self._refuse_unused_sizes()
 
     def _own_flops(self, function: Function) -> int:
-        costs = self._node_costs[function] = list(map(self.costs.of, function.nodes))
+        costs = [NodeCost(0, 0) if node in self._outside_a_run else self.costs.of(node) for node in function.nodes]
+        self._node_costs[function] = costs
         return sum(cost.flops for cost in costs)
 
     def _rows(self) -> list[Row]:

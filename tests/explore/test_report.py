@@ -67,6 +67,20 @@ def test_the_overview(report):
     expect(page.locator(".tile", has_text="Kernels").locator("b")).to_have_text("2")
 
 
+def test_copies_are_not_counted_as_a_kernel(report):
+    page = report("def @main(%x: f32[64]) { %y = tanh(%x) %both = tuple(%y, %x) return %both }", "--profile")
+    expect(page.locator(".tile", has_text="Kernels").locator("b")).to_have_text("1")
+    press(page, "Kernels", "tab")
+    assert sorted(row[0] for row in rows(page, "Kernels")) == ["(copies)", "@tanh_kernel"]
+
+
+def test_a_long_name_leaves_room_for_the_op_in_the_stages(report):
+    name = "encoder.layer.11.attention.output.dense.activation"
+    page = report(f"def @main(%x: f32[4]) {{ %{name} = tanh(%x) return %{name} }}")
+    press(page, "Stages", "tab")
+    expect(page.get_by_title(f"%{name}")).to_contain_text("%…output.dense.activation")
+
+
 def test_search(report):
     page = report(LAYER)
     options = page.get_by_role("option")

@@ -1,6 +1,8 @@
 // The report's data as objects, and how a node of one stage leads to those of another.
 // The compiler's record of origins decides that. Nothing here goes by names.
 
+const MOST_LETTERS = 24;
+
 const data = JSON.parse(document.getElementById("data").textContent);
 const text = (number) => data.texts[number];
 
@@ -105,9 +107,12 @@ function numberOf(node) {
 }
 
 const withoutLayout = (type) => type.replace(/\]\{[^}]*\}/g, "]");
-const argumentsOf = (node) => [...node.operands.slice(0, 40).map((x) => `%${x.name}`), node.settings].filter(Boolean).join(", ");
+const fullName = (node) => `%${node.name}`;
+/** The names in a model are long paths, and their ends tell the most. */
+const shortName = (node) => (node.name.length > MOST_LETTERS ? `%…${node.name.slice(1 - MOST_LETTERS)}` : fullName(node));
+const argumentsOf = (node, nameOf = fullName) => [...node.operands.slice(0, 40).map(nameOf), node.settings].filter(Boolean).join(", ");
 
-function nodeLine(node) {
+function nodeLine(node, nameOf = fullName) {
   const type = node.type && faint(`: ${clipped(withoutLayout(node.type), 48)}`);
-  return [`%${node.name}`, type, " = ", element("span", { class: "op" }, node.op), `(${argumentsOf(node)})`];
+  return [nameOf(node), type, " = ", element("span", { class: "op" }, node.op), `(${argumentsOf(node, nameOf)})`];
 }

@@ -3,6 +3,8 @@
 const nodeLink = (node, name = node?.name) => (node ? filled(link(`%${name}`, () => select(node)), { title: name }, []) : name ? mono(`%${name}`) : "");
 const inputLink = (record) => nodeLink(inputNode(record.node, record.function), record.node);
 const launchCount = () => total([...kernels.values()], (kernel) => kernel.launches);
+/** A profile has rows for copies and library steps too, which have no loops. */
+const kernelCount = () => total([...kernels.values()], (kernel) => +Boolean(kernel.loops));
 const inLaunches = (count) => `${counted(count)} ${count === 1 ? "launch" : "launches"}`;
 const kernelLink = (name) => link(`@${name}`, () => showKernel(name));
 const sourceLabel = (source) => element("span", { class: "mono faint unbroken", title: source ?? "" }, fileName(source));
@@ -19,7 +21,7 @@ function overview() {
     tile("Bytes moved", inBytes(stats.bytes_moved), "estimate, as it was read"),
     tile("Parameters", inBytes(stats.parameter_bytes), "inputs of the entry"),
     tile("Peak memory", inBytes(stats.peak_bytes), "estimate, as it was read"),
-    !data.obstacle && tile("Kernels", counted(kernels.size), `in ${inLaunches(launchCount())}`),
+    !data.obstacle && tile("Kernels", counted(kernelCount()), `in ${inLaunches(launchCount())}`),
   ];
   const costs = (x) => [inFlops(x.flops), inBytes(x.bytes)];
   return sheet(
@@ -119,7 +121,7 @@ function fusionView() {
       "div", { class: "tiles wide" },
       tile("Edges fused", counted(total(fusions, (fusion) => fusion.fusedEdges)), "inside a kernel"),
       tile("Values not fused", counted(crossings.length), "from one kernel to another"),
-      tile("Launches", counted(launchCount()), `of ${counted(kernels.size, "kernel")}`),
+      tile("Launches", counted(launchCount()), `of ${counted(kernelCount(), "kernel")}`),
     ),
     wide(card(
       "Why these were not fused",

@@ -42,7 +42,7 @@ function stagesView() {
   function cell(row, node) {
     if (!node) return element("div");
     const onclick = () => select(node, true);
-    return element("div", { class: `line ${row.kind} ${holds(row) ? "selected" : ""}`, onclick }, "  ", nodeLine(node));
+    return element("div", { class: `line ${row.kind} ${holds(row) ? "selected" : ""}`, title: fullName(node), onclick }, "  ", nodeLine(node, shortName));
   }
 
   function drawn(row) {

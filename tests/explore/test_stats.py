@@ -286,3 +286,10 @@ def test_the_peak_is_added_up_by_source_line():
       return %all }"""
     found = {(x["role"], x["source"], x["buffers"], x["bytes"]) for x in tg.stats(tg.parse(text)).peak_by_source}
     assert found == {("input", None, 2, 800), ("temporary", "<text>:2", 3, 1200), ("output", "<text>:3", 1, 1200)}
+
+
+def test_a_compiled_loop_keeps_its_trip_count():
+    module = lower(lambda x: lax.fori_loop(0, 9, lambda _, y: jnp.tanh(y @ y), x), normal(32, 32))
+    plain, compiled = tg.stats(module), tg.stats(tg.compile(module))
+    assert compiled.flops_are_exact
+    assert compiled.flops == plain.flops > 9 * 2 * 32**3

@@ -8,6 +8,7 @@ from tensorglass.explore.stats.costs import callee_named, callees_of, runs_calle
 from tensorglass.explore.stats.xla_ops import attribute_text
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
+from tensorglass.ir.origins import Origin
 from tensorglass.matching.matches import match
 from tensorglass.matching.value_patterns import constant_data
 
@@ -17,8 +18,10 @@ _UNKNOWN_TRIPS = "A loop whose trip count is not known counts once"
 class RunCounts:
     """The functions that one run of a module's entry runs as programs, and what had to be assumed to count them."""
 
-    def __init__(self, module: Module, own_flops: Callable[[Function], int]) -> None:
+    def __init__(self, module: Module, own_flops: Callable[[Function], int], unfused: Module | None = None) -> None:
+        """Fusion hides the counter of a loop in kernels, so a fused module has its trip counts from `unfused`."""
         self.module = module
+        self._earlier_trips = _trip_counts(unfused) if unfused else {}
         self.assumptions = Counter[str]()
         """Each as a sentence, with the number of places where it was made."""
         self._flops: dict[Function, int] = {}
@@ -71,13 +74,18 @@ class RunCounts:
         return [(callee, 1) for callee in callees]
 
     def _calls_of_loop(self, loop: Node, callees: list[Function]) -> list[tuple[Function, int]]:
-        trips = trip_count(loop, self.module)
+        trips = self._earlier_trips.get(loop.origin, trip_count(loop, self.module))
         if trips is None:
             self.assumptions[_UNKNOWN_TRIPS] += 1
             return [(callee, 1) for callee in callees]
         body = callee_named(loop, "body", self.module)
         # The condition runs once more than the body, when it fails.
         return [(callee, trips if callee is body else trips + 1) for callee in callees]
+
+
+def _trip_counts(module: Module) -> dict[Origin | None, int | None]:
+    loops = (node for function in module.functions.values() for node in function.nodes if node.op == "while")
+    return {loop.origin: trip_count(loop, module) for loop in loops}
 
 
 def trip_count(loop: Node, module: Module) -> int | None:

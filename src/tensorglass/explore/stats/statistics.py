@@ -128,7 +128,7 @@ def survey_of(compilation: Compilation, sizes: Mapping[str, int]) -> "Survey":
     of_inputs = {str(symbol) for node in compilation.input.entry.parameters for symbol in symbols_in(node.type)}
     fixed = of_inputs - set(map(str, assembly.symbols))
     still_open = {name: size for name, size in sizes.items() if name not in fixed}
-    return Survey(compilation.stage("fused"), still_open, assembly, compilation.options.threads)
+    return Survey(compilation.stage("fused"), still_open, compilation)
 
 
 def _outside_a_run(assembly: Assembly[Any], fused: Module) -> set[Node]:
@@ -145,22 +145,22 @@ def _outside_a_run(assembly: Assembly[Any], fused: Module) -> set[Node]:
 class Survey:
     """The costs and the liveness of a module, from which `Stats` and the report are made."""
 
-    def __init__(
-        self, module: Module, sizes: Mapping[str, int] | None, assembly: Assembly[Any] | None = None, threads: int = 1
-    ) -> None:
+    def __init__(self, module: Module, sizes: Mapping[str, int] | None, compiled: Compilation | None = None) -> None:
+        """With `compiled`, the module is its stage `fused`."""
+        assembly = compiled.assembly if compiled else None
         self.module = module
         self.ruler = Ruler(sizes)
         self.origins = SourceMap(module)
         self.costs = Costs(module, self.ruler)
         self._is_compiled = assembly is not None
         self.is_exact = assembly is not None and _is_fully_planned(assembly, module)
-        if assembly and self.is_exact:
-            self.timeline = memory.exact(assembly, self.ruler, threads)
+        if compiled and self.is_exact:
+            self.timeline = memory.exact(compiled.assembly, self.ruler, compiled.options.threads)
         else:
             self.timeline = memory.estimated(module, self.ruler)
         self._outside_a_run = _outside_a_run(assembly, module) if assembly else set()
         self._node_costs: dict[Function, list[NodeCost]] = {}
-        self._run_counts = RunCounts(module, self._own_flops)
+        self._run_counts = RunCounts(module, self._own_flops, compiled.stage("lowered") if compiled else None)
         self.rows = self._rows()
         self._refuse_unused_sizes()
 

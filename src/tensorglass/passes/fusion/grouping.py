@@ -165,7 +165,7 @@ class Grouping:
             later = (latest.roots or list(latest.nodes))[0]
             return Refusal(_TOO_LATE, later=later, leader=leader)
         if len(group.nodes) + len(nodes) > _MOST_NODES:
-            return Refusal("the kernel of %{leader.name} already has {count} ops", leader=leader, count=len(group.nodes))
+            return Refusal("the kernel of %{leader.name} already has {size} ops", leader=leader, size=len(group.nodes))
         in_loop = self._add_epilogue(nodes, group)
         if in_loop is not None:
             in_rows = self._add_row_nest(root, group)

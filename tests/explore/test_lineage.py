@@ -133,6 +133,13 @@ def test_a_shared_constant_leads_no_op_to_another_ops_kernel():
     assert len(first) == len(second) == 1 and first != second
 
 
+def test_a_loop_that_an_op_expands_to_is_that_ops_work():
+    lineage = lineage_of("regions")
+    in_loops = [placement for placement in lineage.placements if placement.caller.name != "main"]
+    assert in_loops and set(in_loops) <= set(lineage.placements_of(lineage.find("at")[1]))
+    assert {placement.fusion.location.name for placement in in_loops} == {"at"}
+
+
 # The report's data
 
 

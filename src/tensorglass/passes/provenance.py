@@ -6,9 +6,11 @@ becomes a part of the node that uses it, and is named after that one, as in `%so
 
 from dataclasses import replace
 
+from tensorglass.ir.attributes import references_in
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Names, Node
 from tensorglass.ir.origins import Origin
+from tensorglass.primitives import OPS
 
 
 def with_new_origins(module: Module) -> Module:
@@ -37,7 +39,36 @@ def complete_origins(module: Module, before: Module, cause: str) -> Module:
         names = _missing_names(function, wishes, cause)
         return _with(function, origins, names) if origins or names else function
 
-    return module.map_functions(complete)
+    return _attributed_to_callers(module, cause).map_functions(complete)
+
+
+def _attributed_to_callers(module: Module, cause: str) -> Module:
+    """A wholly new body of a loop or a branch becomes a part of the node that runs it, and gets the place of that."""
+    functions = dict(module.functions)
+    new = {name for name, function in functions.items() if all(node.origin is None for node in function.nodes)}
+    if not new:
+        return module
+
+    def adopt_callees(function: Function) -> None:
+        callers = (node for node in function.nodes if node.origin and node.op in OPS and OPS[node.op].runs_callees)
+        for caller in callers:
+            for name in references_in(caller.attributes):
+                if name in new:
+                    new.remove(name)
+                    functions[name] = _as_part_of(caller, functions[name], cause)
+                    adopt_callees(functions[name])
+
+    for function in module.functions.values():
+        adopt_callees(function)
+    return replace(module, functions=functions)
+
+
+def _as_part_of(caller: Node, function: Function, cause: str) -> Function:
+    def attributed(node: Node) -> Node:
+        origin = Origin(caller.origin, cause, is_value=False)
+        return replace(node, origin=origin, location=node.location or caller.location)
+
+    return function.mapped(attributed)
 
 
 def _missing_origins(

@@ -194,6 +194,12 @@ def test_the_regions_are_the_same_without_a_profile(report):
     assert untimed == timed
 
 
+def test_a_size_that_depends_on_data_can_be_given(report):
+    reports = (report("regions", {"n": 24, "size_1": size}, is_timed=False) for size in (10, 20))
+    smaller, larger = (sum(kernel["flops"] for kernel in data["kernels"]) for data in reports)
+    assert smaller < larger
+
+
 def test_a_value_is_charged_once_for_each_kernel_that_reads_it():
     text = "def @main(%x: f32[64, 64]) { %p = ops.matmul(%x, %x) %y = ops.matmul(%p, %p) %z = add(%y, %p) return %z }"
     lineage = Lineage(tg.parse(text), OPTIONS)

@@ -83,8 +83,7 @@ class _Report:
         lineage = self._lineage
         kernels, fusions, timelines = [], [], []
         for region, compilation in enumerate(lineage.compilations):
-            sizes = self._sizes_by_region[region] if self._sizes_by_region else self._sizes
-            survey = survey_of(compilation, sizes)
+            survey = survey_of(compilation, self._sizes_in(region))
             placements = self._placements_in(compilation)
             kernels += kernel_records(compilation, region, placements, survey.costs)
             fusions += [self._fusion(placement, survey.ruler) for placement in placements]
@@ -98,6 +97,13 @@ class _Report:
             roofline = _roofline_for(kernels, measured, dispatcher.device)
             data["kernels"] = with_times(kernels, measured, roofline)
             data["profile"] = {"threads": measured.threads, **asdict(roofline)}
+
+    def _sizes_in(self, region: int) -> Mapping[str, int]:
+        """The sizes that a region has. One that depends on data is in none before its graph break."""
+        if self._sizes_by_region:
+            return self._sizes_by_region[region]
+        symbols = set(map(str, self._lineage.compilations[region].assembly.symbols))
+        return {name: size for name, size in self._sizes.items() if name in symbols}
 
     def _placements_in(self, compilation: Compilation) -> list[Placement]:
         functions = set(compilation.stage("fused").functions.values())

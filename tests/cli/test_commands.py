@@ -8,11 +8,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from jaxlib import _hlo
 from support import EXAMPLES, assert_close, assert_identical, normal, run_with_xla
 
 import tensorglass as tg
 from tensorglass.compiler import STAGES
 from tensorglass.explore.verification import compare
+from tensorglass.formats.hlo.opcodes import SHARED_WITH_HLO
+from tensorglass.primitives import OPS
 from tensorglass.runtime.native import NativeCode
 from tensorglass_command import main
 
@@ -207,6 +210,13 @@ def test_an_op_of_our_own_is_never_written_as_hlo(op, operands):
     module = tg.check(tg.parse(f"def @main(%x: f32[8]) {{ %y = {op}({operands}) return %y }}"))
     with pytest.raises(tg.Error, match=f"HLO has no op {op}"):
         module.hlo()
+
+
+def test_the_ops_that_are_written_as_hlo_are_those_in_xlas_enum():
+    in_xla = {name.removeprefix("k").lower() for name in _hlo.HloOpcode.__members__}
+    spelt_otherwise = {"cosine", "sine", "exponential", "exponential-minus-one", "log-plus-one"}
+    spelt_otherwise |= {"count-leading-zeros", "opt-barrier", "popcnt"}
+    assert {op for op in OPS if op.replace("-", "") in in_xla} == SHARED_WITH_HLO - spelt_otherwise
 
 
 def test_the_installed_command_exits_cleanly_with_its_threads_running():

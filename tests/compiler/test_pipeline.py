@@ -10,6 +10,7 @@ import tensorglass as tg
 from tensorglass import compiler
 from tensorglass.compiler import options_for
 from tensorglass.matching.rules import Label, rule
+from tensorglass.tracing import graph
 
 DIFFERENCE = "def @main(%x: f32[2]) { %y = subtract(%x, %x) return %y }"
 OTHER_VALUES = {
@@ -62,3 +63,20 @@ def test_a_pass_that_fails_is_named_and_leaves_no_trace(monkeypatch):
 def test_a_copy_is_dropped_but_materialize_keeps_a_value_in_memory():
     text = "def @main(%x: f32[64]) {{ %a = negate(%x) %b = {}(%a) %y = abs(%b) return %y }}"
     assert [len(Compiled(tg.parse(text.format(op))).kernels.kernels) for op in ("copy", "materialize")] == [1, 2]
+
+
+def test_a_new_node_from_a_pass_takes_over_the_name_and_the_origin(monkeypatch):
+    def add_the_negative(module, options, trace):
+        def change(node):
+            if node.op != "subtract":
+                return node
+            return graph.apply("add", node.operands[0], graph.apply("negate", node.operands[1]))
+
+        return module.map_functions(lambda function: function.rebuilt(change))
+
+    monkeypatch.setitem(compiler.PIPELINE, "simplified", [add_the_negative])
+    module = tg.parse("def @main(%x: f32[4], %y: f32[4]) { %d = subtract(%x, %y) %z = tanh(%d) return %z }")
+    compilation = compiler.Compilation(module)
+    before, after = ({x.name: x for x in compilation.stage(stage).entry.nodes} for stage in ("inlined", "simplified"))
+    assert (after["d"].op, after["d"].origin) == ("add", before["d"].origin)
+    assert after["d.negate"].origin.parent is before["d"].origin

@@ -10,6 +10,9 @@ from onnx_support import model
 from support import EXAMPLES, command, normal
 
 import tensorglass as tg
+from tensorglass import compiler
+from tensorglass.matching import rules
+from tensorglass.tracing import graph
 
 LAYERS = """def @twice(%v) {
   %doubled = ops.add(%v, %v)
@@ -287,3 +290,16 @@ def test_odd_names_stay_text():
         assert answer("odd.tg", spelling)["nodes"][0]["node"] == name
     reason, _, tensor = lines("odd.tg", name, "second")[-3:]
     assert all("%\"'<script>{0}\\/\\x1b[31m" in line for line in (reason, tensor))
+
+
+def test_an_inner_node_that_a_rule_consumed_is_not_called_its_value(monkeypatch):
+    @rules.rule("multiply(negate($x), negate($y))", rules.Label.EXACT)
+    def cancel_signs(x, y):
+        return graph.apply("multiply", x, y)
+
+    def cancel(module, options, trace):
+        return trace.rewrite(module, [cancel_signs], options)
+
+    monkeypatch.setitem(compiler.PIPELINE, "simplified", [cancel])
+    text = "def @main(%x: f32[4], %y: f32[4]) { %a = negate(%x) %b = negate(%y) %m = multiply(%a, %b) return %m }"
+    assert "%a was absorbed into %m" in command("why", "-", "a", input=text).stdout

@@ -145,7 +145,7 @@ def test_work_on_constants_does_not_fuse_with_its_user(function, op):
     x = whole(400, 400)
     compilation = compiled(function, x, x[::-1].copy(), constant=[1])
     (launch,) = launches(compilation)
-    assert op in compilation.kernels.text() and op not in str(launch.kernel)
+    assert f"{op}(" in compilation.kernels.text() and f"{op}(" not in str(launch.kernel)
 
 
 def test_large_packed_weights_are_on_huge_pages(loaded_constants, monkeypatch):

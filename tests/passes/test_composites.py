@@ -10,6 +10,7 @@ from support import Compiled, assert_close, assert_identical, command, lower, no
 import tensorglass as tg
 from tensorglass import compiler
 from tensorglass.codegen.cpu.backend import Cpu
+from tensorglass.ir.dtypes import Kind
 from tensorglass.primitives import OPS
 from tensorglass.primitives.attributes import Attribute, Form
 from tensorglass.primitives.op import Category
@@ -142,6 +143,12 @@ def test_a_composite_may_have_several_operands_and_other_composites_inside(regis
     assert_close(tg.compile(module, backend)(q, k, v), jax.nn.softmax(q @ k / 2) @ v)
     assert composites_in(Compiled(module).simplified) == [("attention", 0.5)]
     assert tg.stats(module, sizes={"n": 5, "m": 7}).flops > 2 * 5 * 7 * (8 + 4)
+
+
+def test_a_composite_refuses_other_kinds_than_its_own(registry):
+    composite("halve", "x / 2.", arity=1, kinds=Kind.FLOAT)(lambda ctx, x: x / 2)
+    with pytest.raises(tg.Error, match="s32"):
+        tg.check(tg.parse("def @main(%x: s32[4]) { %y = halve(%x) return %y }"))
 
 
 def test_a_back_end_schedules_a_composite_whole_or_decomposes_it(registry, monkeypatch):

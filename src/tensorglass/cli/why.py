@@ -152,7 +152,7 @@ def _outcome_lines(ours: reasons.Outcome) -> Iterator[str]:
     yield "  in tensorglass's own compiler:"
     yield f"    rules: {', '.join(ours.rules) or 'none touched it'}"
     for step in ours.became[:_MOST_LISTED]:
-        yield "    %{node} became %{into}, since {reason}".format(**step)
+        yield "    %{node} {how} %{into}, since {reason}".format(**step)
     for kernel in ours.kernels[:_MOST_LISTED]:
         yield f"    kernel: @{kernel['kernel']}, which {_role_of(kernel)}"
         yield f"      schedule: {kernel['schedule']}"

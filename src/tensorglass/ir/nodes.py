@@ -157,9 +157,17 @@ class Function:
     def rebuilt(self, change: Callable[[Node], Node]) -> Function:
         """The function with each node replaced by `change(node)`, and dead nodes removed.
 
-        Unlike in `mapped`, a replacement may be an earlier node, or the root of several new ones.
+        Unlike in `mapped`, a replacement may be an earlier node, or the root of several new ones. A new node takes over
+        the origin, the name and the location of the one that it replaces.
         """
-        mapped = self.mapped(change)
+
+        def successor(node: Node) -> Node:
+            new = change(node)
+            if new.origin or not node.origin:
+                return new
+            return replace(new, name=new.name or node.name, location=new.location or node.location, origin=node.origin)
+
+        mapped = self.mapped(successor)
         return self.with_body(mapped.parameters, mapped.result, mapped.nodes)
 
     def with_body(self, parameters: Sequence[Node], result: Node, order: Iterable[Node] = ()) -> Function:

@@ -15,6 +15,7 @@ from tensorglass.explore.measures import Ruler
 from tensorglass.explore.stats.costs import PASSES_ON, callees_of
 from tensorglass.formats.hlo.source_map import scope_of
 from tensorglass.ir.errors import Error
+from tensorglass.ir.merges import Merge, Merging
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.matching.phrases import shown
@@ -167,7 +168,7 @@ def _outcome(lineage: Lineage, node: Node) -> Outcome:
         for kernel, placements in by_kernel.items()
     ]
     merges = lineage.merges_of(node)
-    became = [{"node": merge.node.name, "into": merge.into.name, "reason": merge.reason} for merge in merges]
+    became = list(map(_step_of, merges))
     fate = "it is computed in a kernel" if kernels else _fate(lineage, node)
     return Outcome(lineage.rules_of(node), became, kernels, fate)
 
@@ -263,3 +264,8 @@ def _links_from(maker: Placement, reader_of: dict[Placement, Placement | None]) 
     while reader := reader_of[maker]:
         yield [crossing for crossing in reader.crossings if crossing.maker is maker]
         maker = reader
+
+
+def _step_of(merge: Merge) -> dict[str, str]:
+    how = "was absorbed into" if merge.kind is Merging.ABSORBED else "became"
+    return {"node": merge.node.name, "how": how, "into": merge.into.name, "reason": merge.reason}

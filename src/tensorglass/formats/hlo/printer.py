@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorglass.formats import literals
 from tensorglass.formats.hlo.attributes import identifier, write_attribute
+from tensorglass.formats.hlo.opcodes import SHARED_WITH_HLO
 from tensorglass.formats.hlo.order import ORDER, in_order
 from tensorglass.ir.attributes import Elided, parts_of
 from tensorglass.ir.errors import Error
@@ -14,7 +15,7 @@ from tensorglass.ir.nodes import Function, Names, Node
 from tensorglass.ir.printing import prints
 from tensorglass.ir.sizes import Dynamic, Polynomial, as_atom
 from tensorglass.ir.types import UNKNOWN, BufferType, TensorType, TupleType, Type, types_in
-from tensorglass.primitives.language import OPS_BEYOND_HLO
+from tensorglass.primitives import OPS
 
 # These are written elsewhere, or tell only our own lowering how to treat a fusion.
 _NOT_LISTED = {
@@ -25,9 +26,6 @@ _NOT_LISTED = {
 }
 _OPCODES = {"materialize": "copy"}
 """The ops of our own that mean the same as one of HLO's."""
-_OUR_OWN = frozenset(
-    (*OPS_BEYOND_HLO, "cumulate", "multiply-add", "require", "size", "softmax", "log-softmax", "layer-norm", "rms-norm")
-)
 
 
 @prints("hlo")
@@ -60,7 +58,7 @@ def _computation(function: Function) -> Iterator[str]:
 
 
 def _check_expressible(node: Node) -> None:
-    if node.op in _OUR_OWN:
+    if node.op in OPS and _OPCODES.get(node.op, node.op) not in SHARED_WITH_HLO:
         raise Error(f"HLO has no op {node.op}")
     if node.op == "literal" or node.op.startswith("ops.") or (node.op == "parameter" and node.type is UNKNOWN):
         raise Error("HLO has only typed primitives, so the module must be checked and not generic")

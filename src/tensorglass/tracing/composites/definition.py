@@ -33,6 +33,8 @@ def composite(
 
         def infer(ctx: OpContext) -> Type:
             ctx.need(all(ctx.tensors), "tensors")
+            if "kinds" in fields:
+                ctx.need_kind(ctx.tensors[0], fields["kinds"])
             return decompose(ctx, *ctx.node.operands).type
 
         def reference(ctx: Evaluation, *values: Any) -> Any:

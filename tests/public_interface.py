@@ -39,7 +39,8 @@ MEMBERS = {
     "Rewritten": "counts module",
     "Rule": "label name pattern",
     "RuleCheck": "cases counterexample passed reason",
-    "Schedule": "__init__ accumulate bind merge nest parallelize prefetch reorder split stage unroll vectorize",
+    "Schedule": "__init__ accumulate bind merge nest parallelize prefetch reorder split stage tensorize unroll "
+    "vectorize",
     "ScheduledKernel": "loads loops name stores tree",
     "Stats": " ".join(field.name for field in fields(tg.Stats)),
     "Tensor": f"{_OPERAND} __init__ arange dtype full item module ndim numpy ones schedule shape size zeros",

@@ -60,6 +60,11 @@ def decompose(module: Module, options: Options, trace: Trace) -> Module:
     return decompose_where(lambda node: not backend.keeps_whole(node), module, trace)
 
 
+def select_ops(module: Module, options: Options, trace: Trace) -> Module:
+    """Apply the back end's early rules, such as those that make quantised products."""
+    return trace.rewrite(module, backend_for(options).early_rules(), options, once=True)
+
+
 def adapt(module: Module, options: Options, trace: Trace) -> Module:
     """Apply the back end's own rules, such as the packing of weights."""
     return trace.rewrite(module, backend_for(options).rules_for(module), options, once=True)
@@ -90,7 +95,7 @@ PIPELINE: Mapping[str, Sequence[Pass]] = {
     "legal": [your_rules, legalize, refuse_unsupported, inline_for_rules, your_rules, legalize, refuse_unsupported],
     "inlined": [inline, keep_conditions],
     "simplified": [cse, simplify, cse, recognise_composites],
-    "lowered": [decompose, canonicalize, cse, adapt, cse, licm],
+    "lowered": [decompose, select_ops, canonicalize, cse, adapt, cse, licm],
     "fused": [fuse],
     "kernels": [lower],
 }

@@ -38,6 +38,10 @@ class Backend(ABC):
         """Whether to use the loops in a composite's own record, rather than its decomposition."""
         return OPS[composite.op].category is not Category.COMPOSITE
 
+    def early_rules(self) -> Sequence[Rule]:
+        """Its own rules for the simplified graph, which are tried once, before layouts are assigned."""
+        return ()
+
     @abstractmethod
     def rules_for(self, module: Module) -> Sequence[Rule]:
         """Its own rules, which are tried once after all others. It also refuses here what it cannot run."""

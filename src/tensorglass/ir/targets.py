@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+_DOT_PAIRS = (
+    ("sse2", 4, "llvm.x86.sse2.pmadd.wd"),
+    ("avx2", 8, "llvm.x86.avx2.pmadd.wd"),
+    ("avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512"),
+)
+"""The feature, the lanes and the name of each. With VNNI, LLVM fuses one and the addition after it into `vpdpwssd`."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -37,6 +44,12 @@ class Target:
         is_zen = self.cpu.startswith("znver")
         vectors = 4 if self.registers > 16 and not is_zen else 2
         return vectors * self.vector_bytes
+
+    @property
+    def dot_pairs(self) -> dict[int, str]:
+        """The intrinsics that multiply pairs of s16 and add each pair in s32, by the lanes of their result."""
+        has_any = self.triple.startswith("x86_64")  # all of which have SSE2
+        return {lanes: name for feature, lanes, name in _DOT_PAIRS if has_any and (lanes == 4 or self.has(feature))}
 
     @property
     def registers(self) -> int:

@@ -12,7 +12,7 @@ from tensorglass.primitives import (
     sorting,
     structure,
 )
-from tensorglass.primitives.elementwise import arithmetic, bits, comparison, conversion, transcendental
+from tensorglass.primitives.elementwise import arithmetic, bits, comparison, conversion, dot_products, transcendental
 from tensorglass.primitives.op import OPS
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "bits",
     "comparison",
     "conversion",
+    "dot_products",
     "gathering",
     "language",
     "library",

@@ -20,6 +20,7 @@ from tensorglass.codegen.cpu.frames import (
 from tensorglass.codegen.cpu.kernels import CPU_CAPABILITIES, HostKernelCode
 from tensorglass.codegen.cpu.runtime_support import LAUNCH, POLL
 from tensorglass.codegen.executables import RoutineABI
+from tensorglass.codegen.llvm.capabilities import Capabilities
 from tensorglass.codegen.llvm.toolchain import object_code
 from tensorglass.codegen.llvm.writer import LLVMValue, Writer, integer
 from tensorglass.ir import dtypes
@@ -50,13 +51,16 @@ _ELEMENTS_PER_POLL = 1 << 18
 class HostAssembly(Assembly[HostKernelCode]):
     """A program for the CPU, in which the control flow between kernels is native code too."""
 
-    def __init__(self, module: Module, symbols: Sequence[Atom], trusted: Container[str]) -> None:
+    def __init__(
+        self, module: Module, symbols: Sequence[Atom], capabilities: Capabilities, trusted: Container[str]
+    ) -> None:
+        self.capabilities = capabilities
         self._copy_functions: dict[Size, str] = {}
         super().__init__(module, symbols, trusted)
         self.definitions += LAUNCH, POLL
 
     def write_kernel(self, name: str, kernel: Kernel) -> HostKernelCode:
-        return HostKernelCode(name, kernel, self.symbols)
+        return HostKernelCode(name, kernel, self.symbols, self.capabilities)
 
     def write_routine(self, numbered: NumberedPlan, abi: RoutineABI) -> RoutineABI:
         self.definitions.append(_RoutineEmitter(numbered, self).emit())

@@ -6,6 +6,7 @@ function runs the parts in order.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorglass.codegen.cpu.frames import LAUNCH_PARAMETERS, Word, read_argument, read_sizes, read_word, word_address
 from tensorglass.codegen.llvm.capabilities import Capabilities
@@ -18,6 +19,7 @@ from tensorglass.ir import sizes
 from tensorglass.ir.indexing import unflatten
 from tensorglass.ir.loops import Block, Buffer, Kernel, Local, statements_in, stored_by
 from tensorglass.ir.sizes import Atom, Symbol
+from tensorglass.ir.targets import Target
 from tensorglass.kernels.lower.parts import KernelPart, Scratch, is_outermost_loop, lasting_buffers, parts_of
 from tensorglass.kernels.verify.bounds_checks import FAULT
 
@@ -30,11 +32,18 @@ _TASK = LLVMValue("%task", "i64")
 _THREAD = LLVMValue("%thread", "i64")
 
 
+def capabilities_of(target: Target) -> Capabilities:
+    """What the emitter may use on one processor."""
+    has_half_conversion = target.has("f16c") or target.triple.startswith(("aarch64", "arm64"))
+    return replace(CPU_CAPABILITIES, has_half_conversion=has_half_conversion, dot_pairs=target.dot_pairs)
+
+
 class HostKernelCode:
     """The LLVM functions of one kernel for the CPU, and the scratch memory that they need."""
 
-    def __init__(self, name: str, kernel: Kernel, symbols: Sequence[Atom]) -> None:
+    def __init__(self, name: str, kernel: Kernel, symbols: Sequence[Atom], capabilities: Capabilities) -> None:
         self.name = name
+        self.capabilities = capabilities
         self.kernel = kernel
         self.symbols = symbols
         self.is_parallel = any(map(is_outermost_loop, kernel.body))
@@ -86,7 +95,7 @@ class HostKernelCode:
 
     def _write_body(self, name: str, block: Block, buffers: Sequence[Buffer], symbols: Sequence[Atom]) -> None:
         """Write a block as a function of these buffers and symbols. Its other buffers go on the stack."""
-        emitter = Emitter(CPU_CAPABILITIES)
+        emitter = Emitter(self.capabilities)
         writer = emitter.writer
         written = stored_by(block)
         parameters = []

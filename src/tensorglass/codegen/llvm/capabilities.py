@@ -1,6 +1,7 @@
 """What the shared emitter needs to know about a target. Each back end supplies its own answers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,3 +14,7 @@ class Capabilities:
     """Whether contiguous vector loads and stores take a mask. If not, they become gathers and scatters."""
     has_fast_64_bit_indices: bool
     """Whether scalar index arithmetic is as quick in 64 bits as in 32. If not, it is narrowed where it fits."""
+    has_half_conversion: bool = False
+    """Whether an instruction widens f16 to f32. If not, integer arithmetic on the bits does."""
+    dot_pairs: Mapping[int, str] = field(default_factory=dict)
+    """The intrinsics for the op `dot-pairs`, by their number of lanes."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from tensorglass.codegen.llvm.intrinsics import target_instruction
 from tensorglass.codegen.llvm.writer import LLVMValue, Writer, bit_width, constant, element_type
 from tensorglass.ir.dtypes import DType
 from tensorglass.ir.nodes import Node, parameter, post_order
@@ -13,7 +14,7 @@ from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.maths.portable import in_place_of_libm
 from tensorglass.primitives.scalar import Scalar
 
-_CASTS = ("sext", "zext", "trunc", "fpext", "fptrunc", "sitofp", "uitofp", "bitcast")
+_CASTS = ("sext", "zext", "trunc", "fpext", "fptrunc", "fptosi", "sitofp", "uitofp", "bitcast")
 
 
 def emit_operation(writer: Writer, node: Node, operands: Sequence[LLVMValue]) -> LLVMValue:
@@ -24,6 +25,8 @@ def emit_operation(writer: Writer, node: Node, operands: Sequence[LLVMValue]) ->
         name = node.attributes["name"]
         if writer.capabilities.has_libm or not name.startswith("libm."):
             return _instruction(writer, name, element_type(node.dtype), operands)
+    if (native := target_instruction(writer, node, operands)) is not None:
+        return native
     dtypes = tuple(operand.dtype for operand in node.operands)
     parameters, steps, result = _expansion(node.op, dtypes, node.dtype, tuple(node.attributes.items()))
     values = dict(zip(parameters, operands, strict=True))

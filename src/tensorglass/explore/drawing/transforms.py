@@ -9,7 +9,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Mode
 from tensorglass.ir.nests import Axis, Role
 from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule
-from tensorglass.kernels.schedule.steps import Accumulate, MergeLoops, PrefetchLoad, Split, StageLoad
+from tensorglass.kernels.schedule.steps import Accumulate, MergeLoops, PrefetchLoad, Split, StageLoad, Tensorize
 
 _MOST_KERNELS_LISTED = 20
 _ROOT_FILL = "#e9d5ff"
@@ -143,6 +143,8 @@ def _loop_texts(axis: Axis, mode: Mode, schedule: NestSchedule) -> list[str]:
             notes.append(f"prefetches %{step.load}")
     if mode is Mode.THREAD and axis.role is Role.REDUCED:
         notes.append("a total in each thread")
+    if Tensorize(axis.name) in schedule.steps:
+        notes = ["one dot-product instruction", *notes[1:]]
     if Accumulate(axis.name) in schedule.steps:
         notes.append("fresh totals")
     return [text(f"for {axis.name}", bold=True), *(text(note, 9, FAINT) for note in notes)]

@@ -10,7 +10,7 @@ from tensorglass.ir.nests import Algorithm, Axis, Nest, Role
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
 from tensorglass.kernels.cpu.products import best_register_tile, tile_product
-from tensorglass.kernels.cpu.tiling import CpuTiling
+from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_pairs
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points, previous_power_of_two, without
 from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, is_reorderable
 
@@ -53,7 +53,7 @@ def _schedule_nest(scheduler: Scheduler, target: Target, threads: int | None) ->
         cost = tile.cost
         tiling = tile_product(scheduler, tile, target, threads or 1)
     elif nest.fold:
-        tiling = _tile_reduction(scheduler, axis, width)
+        tiling = _tile_reduction(scheduler, axis, width, target)
     else:
         tiling = _tile_map(scheduler, axis, width)
     tiling.apply(scheduler, cost, threads)
@@ -128,11 +128,12 @@ def _transposed_axis(scheduler: Scheduler, axis: Axis) -> Axis | None:
     return None
 
 
-def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuTiling:
+def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int, target: Target) -> CpuTiling:
     """Tile a reduction, with vectors along `axis`, which may be a free or a reduced one."""
     nest = scheduler.schedule.nest
     free = without(scheduler.axes(Role.FREE), [axis])
-    reduced = without(scheduler.axes(Role.REDUCED), [axis])
+    pairs = split_off_pairs(scheduler, target) if axis and axis.role is Role.FREE else []
+    reduced = without(scheduler.axes(Role.REDUCED), [axis, *pairs])
     work = _work_per_term(nest)
     is_unrolled = _is_worth_unrolling(nest, reduced)
     vectors: Axes = []
@@ -143,7 +144,7 @@ def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuT
         reduced += vectors
         vectors = []
     elif is_unrolled:
-        return CpuTiling(free + vectors, unrolled=reduced, vector=vector)
+        return CpuTiling(free + vectors, unrolled=reduced, pairs=pairs, vector=vector)
 
     # Summing in blocks of about the square root of the length keeps the rounding error small.
     blocks: Axes = []
@@ -155,7 +156,7 @@ def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuT
         vectors, along_row = scheduler.tile(vectors, _VECTORS_PER_BAND)
         bands, down_column = scheduler.tile(reduced, _WORK_PER_VISIT / work)
         reduced = bands + along_row + down_column
-    return CpuTiling(free + vectors, blocks, reduced=reduced, vector=vector)
+    return CpuTiling(free + vectors, blocks, reduced=reduced, pairs=pairs, vector=vector)
 
 
 def _accumulator_lanes(axis: Axis, width: int, work: int, is_unrolled: bool) -> int:

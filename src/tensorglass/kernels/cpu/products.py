@@ -16,13 +16,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise, permutations, product
 
+from tensorglass.ir import dtypes
 from tensorglass.ir.loops import nodes_in
 from tensorglass.ir.nests import Axis, Role
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Size, estimate
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
-from tensorglass.kernels.cpu.tiling import CpuTiling, tasks_wanted
+from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_pairs, tasks_wanted
 from tensorglass.kernels.schedule.scheduler import (
     Axes,
     Scheduler,
@@ -32,6 +33,8 @@ from tensorglass.kernels.schedule.scheduler import (
     sum_of_products,
     without,
 )
+from tensorglass.kernels.schedule.schedules import NestSchedule
+from tensorglass.kernels.schedule.steps import narrow_factors
 
 _PANEL_BYTES = 128 << 10
 """A packed panel stays in the L2 cache while the rows go by."""
@@ -47,6 +50,8 @@ _MOST_VECTORS = 4
 """The greatest width of a register tile."""
 _COST_OF_WRAPPING = 1.06
 """The slowdown of a register tile whose rows run on from one axis into the next."""
+_COST_OF_WIDENING = 0.25
+"""Of one vector of narrow weights, in multiply-adds. Other ports do most of it."""
 _FMAS_IN_FLIGHT = 8
 """The independent multiply-adds that it takes to hide their latency."""
 _UNROLLED_FMAS = 96
@@ -108,6 +113,7 @@ def _tile_shapes(
     width = costs.lanes(scheduler.schedule.nest, target)
     overhead = _packing_and_epilogue_cost(scheduler, columns, rows, panel, width)
     all_vectors = ceil_div(points([columns]), width)
+    widening = _widening_costs(scheduler.schedule, panel, broadcast)
     for along in _row_choices(scheduler, rows):
         order = without(rows, along) + along
         all_rows = points(along)
@@ -116,8 +122,17 @@ def _tile_shapes(
             updates *= _COST_OF_WRAPPING
         for vectors in range(1, _MOST_VECTORS + 1):
             for height in range(1, _greatest_height(target, vectors) + 1):
-                cost = updates * _update_cost(all_vectors, vectors, all_rows, height) + overhead
+                cost = updates * _update_cost(all_vectors, vectors, all_rows, height, widening) + overhead
                 yield RegisterTile(cost, columns, order, len(along), vectors, height, panel, broadcast)
+
+
+def _widening_costs(schedule: NestSchedule, panel: str, broadcast: Node) -> tuple[float, float]:
+    """What narrow factors add to a rank-1 update, for each vector of the panel and for each row."""
+    per_vector = _COST_OF_WIDENING if schedule.loads[panel].dtype.bytes < 4 else 0
+    # A scalar takes a whole instruction to widen, except that a pair of s16 is broadcast as it is.
+    loaded = [node.dtype for node in post_order([broadcast]) if node.op == "load"]
+    is_narrow = any(dtype.bytes < 4 and dtype is not dtypes.s16 for dtype in loaded)
+    return per_vector, float(is_narrow)
 
 
 def _greatest_height(target: Target, vectors: int) -> int:
@@ -135,8 +150,10 @@ def _row_choices(scheduler: Scheduler, rows: Axes) -> list[Axes]:
     return choices
 
 
-def _update_cost(all_vectors: int, vectors: int, all_rows: int, height: int) -> float:
+def _update_cost(all_vectors: int, vectors: int, all_rows: int, height: int, widening: tuple[float, float]) -> float:
     """The cost of a rank-1 update of a whole plane of the result, tails included."""
+
+    per_vector, per_row = widening
 
     def tiles(extent: int, size: int) -> list[tuple[int, int]]:
         """The number and the size of the full tiles, and of the tail."""
@@ -145,8 +162,9 @@ def _update_cost(all_vectors: int, vectors: int, all_rows: int, height: int) -> 
 
     def tile_cost(wide: int, high: int) -> float:
         multiply_adds = wide * high
+        widenings = wide * per_vector + high * per_row
         loads = wide + high
-        return max(multiply_adds, loads, _FMAS_IN_FLIGHT) + (loads + 2) / 16
+        return max(multiply_adds, loads, _FMAS_IN_FLIGHT) + (loads + 2) / 16 + widenings
 
     shapes = product(tiles(all_vectors, vectors), tiles(all_rows, height))
     return sum(across * down * tile_cost(wide, high) for (across, wide), (down, high) in shapes)
@@ -174,6 +192,8 @@ def _is_prepacked(scheduler: Scheduler, index: Size, columns: Axis, width: int) 
     """Whether a factor already lies as a panel would: each term's vectors come soon after the last one's."""
     along = scheduler.schedule.stride(index, columns)
     down = scheduler.schedule.stride(index, scheduler.axes(Role.REDUCED)[-1])
+    if along == 2:  # pairs of terms lie side by side, as a dot-product instruction takes them
+        return down == 1 and bool(narrow_factors(scheduler.schedule.nest))
     return along == 1 and down is not None and abs(estimate(down)) <= width * _MOST_VECTORS
 
 
@@ -190,9 +210,10 @@ def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threa
     others = without(scheduler.axes(Role.FREE), [tile.columns, *tile.rows])
 
     # Whether to pack the vector factor, and whether to prefetch it.
-    is_contiguous = schedule.stride(index, tile.columns) == 1
+    is_prepacked = _is_prepacked(scheduler, index, tile.columns, width)
+    is_contiguous = is_prepacked or schedule.stride(index, tile.columns) == 1
     rows_to_repay_packing = _FEWEST_ROWS_TO_PACK if is_contiguous else tile.height + 1
-    packs = all_rows >= rows_to_repay_packing and not _is_prepacked(scheduler, index, tile.columns, width)
+    packs = all_rows >= rows_to_repay_packing and not is_prepacked
     exceeds_cache = estimate(load.attributes["buffer"].type.bytes) >= 2 * _PANEL_BYTES
     prefetches = exceeds_cache and not nodes_in(index)
 
@@ -214,8 +235,11 @@ def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threa
 
     # The terms: blocks whose panel fits the cache, then the micro-kernel's loop, unrolled a little.
     depth = min(_LONGEST_BLOCK, _PANEL_BYTES // (bytes_per_term * points(neighbours)))
-    blocks, reduced = _block_terms(scheduler, index, depth)
-    reduced, unrolled_terms = _unroll_terms(scheduler, reduced, _UNROLLED_FMAS // points(tile_rows + vectors))
+    pairs = split_off_pairs(scheduler, target)
+    blocks, reduced = _block_terms(scheduler, without(scheduler.axes(Role.REDUCED), pairs), index, depth)
+    # LLVM would reassociate unrolled sums of integers, and run out of registers.
+    most_unrolled = 1 if pairs else _UNROLLED_FMAS // points(tile_rows + vectors)
+    reduced, unrolled_terms = _unroll_terms(scheduler, reduced, most_unrolled)
 
     # Blocks of rows, made smaller if there would be too few tasks.
     rows_per_block = _ROWS_PER_PANEL if is_contiguous else 2 * _ROWS_PER_PANEL
@@ -233,19 +257,20 @@ def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threa
         middle=neighbours + rows,
         reduced=reduced,
         unrolled=unrolled_terms + tile_rows + vectors,
+        pairs=pairs,
         vector=vector,
         staged=tile.panel if packs else None,
         prefetched=tile.panel if prefetches else None,
     )
 
 
-def _block_terms(scheduler: Scheduler, index: Size, depth: int) -> tuple[Axes, Axes]:
+def _block_terms(scheduler: Scheduler, reduced: Axes, index: Size, depth: int) -> tuple[Axes, Axes]:
     """Tile the reduced loops so that a block is a stretch of the panel as it lies in memory.
 
     Within a block, the terms keep their order.
     """
     schedule = scheduler.schedule
-    in_memory_order = sorted(scheduler.axes(Role.REDUCED), key=lambda axis: -costs.stride_length(schedule, index, axis))
+    in_memory_order = sorted(reduced, key=lambda axis: -costs.stride_length(schedule, index, axis))
     blocks, inside = scheduler.tile(in_memory_order, depth)
     return blocks, [axis for axis in scheduler.axes(Role.REDUCED) if axis in inside]
 

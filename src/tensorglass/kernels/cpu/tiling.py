@@ -4,8 +4,16 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from tensorglass.ir.nests import Role
+from tensorglass.ir.targets import Target
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points
-from tensorglass.kernels.schedule.steps import Accumulate, Parallelize, PrefetchLoad, StageLoad
+from tensorglass.kernels.schedule.steps import (
+    Accumulate,
+    Parallelize,
+    PrefetchLoad,
+    StageLoad,
+    Tensorize,
+    narrow_factors,
+)
 
 _SMALLEST_TASK = 12_000
 """In instructions. With less, handing a task to another core costs more than it saves."""
@@ -28,6 +36,8 @@ class CpuTiling:
     reduced: Axes = field(default_factory=list)
     """The loops over one block. A free one among them keeps its accumulators in memory."""
     unrolled: Axes = field(default_factory=list)
+    pairs: Axes = field(default_factory=list)
+    """A reduced loop of two iterations, to become a dot-product instruction."""
     vector: Axes = field(default_factory=list)
     staged: str | None = None
     """A load to pack once for each block."""
@@ -38,12 +48,14 @@ class CpuTiling:
         """Take the steps that give these loops. `threads` is None inside a loop over rows, which has the tasks."""
         parallel, outer, blocks = self._cut_tasks(scheduler, cost, threads)
         around_block = parallel + outer + blocks
-        micro_kernel = self.reduced + self.unrolled + self.vector
+        micro_kernel = self.reduced + self.unrolled + self.pairs + self.vector
         in_block = self.middle + micro_kernel
         scheduler.reorder(around_block + in_block)
         for axis in parallel:
             scheduler.do(Parallelize(axis.name))
         scheduler.unroll_and_vectorize(self.unrolled, self.vector)
+        for axis in self.pairs:
+            scheduler.do(Tensorize(axis.name))
         if self.staged:
             scheduler.do(StageLoad(self.staged, in_block[0].name))
         if self.prefetched and around_block:
@@ -77,6 +89,19 @@ def _task_size(cost: float, threads: int) -> float | None:
         return None
     even_share = cost / (threads * _TASKS_PER_THREAD)
     return min(max(even_share, _SMALLEST_TASK), _LARGEST_TASK)
+
+
+def split_off_pairs(scheduler: Scheduler, target: Target) -> Axes:
+    """Split two terms off the innermost reduced loop, if a dot-product instruction can take them. Returns that loop."""
+    if not (target.dot_pairs and narrow_factors(scheduler.schedule.nest)):
+        return []
+    *others, innermost = scheduler.axes(Role.REDUCED)
+    has_tail = any(innermost.symbol in limit.variables for limit in scheduler.schedule.limits)
+    # Some other reduced loop must remain, for the blocks and the micro-kernel.
+    if has_tail or innermost.extent % 2 != 0 or innermost.extent == 0 or (innermost.extent == 2 and not others):
+        return []
+    _, pairs = scheduler.split(innermost, 2)
+    return pairs
 
 
 def tasks_wanted(threads: int) -> int:

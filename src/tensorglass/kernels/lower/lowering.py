@@ -26,8 +26,8 @@ from tensorglass.kernels.lower.tails import LoopContext
 from tensorglass.kernels.lower.tiles import Tile, rolled
 from tensorglass.kernels.schedule.scheduler import instruction_count
 from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, iterations
-from tensorglass.kernels.schedule.steps import Accumulate, PrefetchLoad, StageLoad
-from tensorglass.primitives.scalar import Scalar, multiply_add
+from tensorglass.kernels.schedule.steps import Accumulate, PrefetchLoad, StageLoad, Tensorize, narrow_factors
+from tensorglass.primitives.scalar import Scalar, multiply_add, scalar_op
 
 _MOST_UNROLLED_WORK = 160
 """In instructions. An epilogue that would take more runs in a loop, from a spilled copy of the accumulators."""
@@ -71,6 +71,9 @@ class _NestLowering:
         self.stages = {step: self._tile_for(step) for step in schedule.steps if isinstance(step, StageLoad)}
         self.packed_loads = {step: tile.load()[0] for step, tile in self.stages.items()}
         self.levels = self._accumulator_levels()
+        tensorized = (schedule.loop(step.loop) for step in schedule.steps if isinstance(step, Tensorize))
+        self.tensorized = next((loop.axis.symbol for loop in tensorized), None)
+        """The variable of the loop that becomes a dot-product instruction, if one does."""
 
     def block(self) -> Block:
         return self._lower_from(0, LoopContext(self.schedule.limits))
@@ -130,7 +133,10 @@ class _NestLowering:
             if position == len(self.loops):
                 return self._update() if self.fold else self._stores()
             hints = self._prefetches(position)
-            loop = context.loop(self.loops[position], lambda inner: hints + self._lower_from(position + 1, inner))
+            if self.loops[position].axis.symbol == self.tensorized:
+                loop = self._lower_from(position + 1, context)  # whose update does both iterations
+            else:
+                loop = context.loop(self.loops[position], lambda inner: hints + self._lower_from(position + 1, inner))
             return self._packing(position, context) + self._with_accumulators(position, context, loop)
 
         return context.with_tails(self.loops[position:], build)
@@ -190,6 +196,8 @@ class _NestLowering:
         assert self.fold
         innermost = self.levels[max(self.levels)]
         substitution = self._substitution(innermost.load(), len(self.loops))
+        if self.tensorized:
+            return innermost.store([self._dot_pairs(self.tensorized, substitution)])
         updated = [substitution.node(node) for node in self.fold.updated]
         if self.fold.identity and updated[0].op == "add" and updated[0].dtype.is_float:
             accumulator, term = updated[0].operands
@@ -197,6 +205,15 @@ class _NestLowering:
                 a, b = term.operands
                 updated = [multiply_add(Scalar(a), Scalar(b), Scalar(accumulator)).node]
         return innermost.store(updated)
+
+    def _dot_pairs(self, variable: Atom, substitution: Substitution) -> Node:
+        """The accumulator after both iterations of the tensorized loop."""
+        assert self.fold
+        factors = [substitution.node(factor) for factor in narrow_factors(self.schedule.nest)]
+        both = [Substitution({variable: iteration}) for iteration in (0, 1)]
+        pairs = [Scalar(iteration.node(factor)) for factor in factors for iteration in both]
+        total = Scalar(substitution.node(self.fold.totals[0]))
+        return scalar_op("dot-pairs", total.dtype, *pairs, total).node
 
     def _epilogue(self, context: LoopContext, level: Accumulators, results: Sequence[Node]) -> Block:
         """Compute and store what follows from the finished reduction."""

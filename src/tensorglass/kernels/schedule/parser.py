@@ -17,14 +17,13 @@ from tensorglass.kernels.schedule.steps import (
     Reorder,
     Split,
     StageLoad,
+    Tensorize,
     Unroll,
     Vectorize,
 )
 
-_KINDS: dict[str, Any] = {
-    kind.keyword: kind
-    for kind in (Split, MergeLoops, Reorder, Vectorize, Unroll, Parallelize, Bind, StageLoad, PrefetchLoad, Accumulate)
-}
+_ON_LOOPS = (Split, MergeLoops, Reorder, Vectorize, Unroll, Tensorize, Parallelize, Bind)
+_KINDS: dict[str, Any] = {kind.keyword: kind for kind in (*_ON_LOOPS, StageLoad, PrefetchLoad, Accumulate)}
 _STRING = r'"(?:[^"\\]|\\.)*"'
 # The groups: a semicolon; a phrase for no steps; the name and the arguments of a step; anything else.
 _ITEM = re.compile(rf'(;)|({PLAIN_NEST}|{PLAIN_ROWS})|(\w+)\s*\(((?:{_STRING}|[^()";])*)\)|([^\s;]+)')

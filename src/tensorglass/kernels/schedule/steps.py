@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorglass.formats.tg.spelling import name_text
-from tensorglass.ir import sizes
+from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.loops import MOST_LANES, MOST_THREADS, Mode, nodes_in
-from tensorglass.ir.nests import Axis
-from tensorglass.ir.nodes import post_order
+from tensorglass.ir.nests import Axis, Nest
+from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Atom, Size, Symbol
 from tensorglass.kernels.schedule.schedules import NestSchedule, ScheduleStep, TailLimit, is_reorderable, iterations
+from tensorglass.primitives.elementwise.dot_products import fits_s16
 
 _MOST_ITERATIONS = {Mode.UNROLLED: 64, Mode.VECTOR: MOST_LANES, Mode.THREAD: MOST_THREADS}
 
@@ -140,6 +141,44 @@ class Unroll(_SetMode):
 
     keyword = "unroll"
     mode = Mode.UNROLLED
+
+
+class Tensorize(_SetMode):
+    """Compute the two iterations of a reduced loop as one dot-product instruction, such as x86's `pmaddwd`.
+
+    The nest must sum products in s32, of factors that are widened from 16 bits or fewer. The sum stays exact.
+    """
+
+    keyword = "tensorize"
+    mode = Mode.UNROLLED
+
+    def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
+        loop = schedule.loop(self.loop)
+        if not narrow_factors(schedule.nest):
+            return Refusal("{name} is not part of a sum in s32 of products of 16-bit integers", name=self.loop)
+        has_tail = any(loop.axis.symbol in limit.variables for limit in schedule.limits)
+        if not loop.is_reduced or loop.axis.extent != 2 or has_tail:
+            return Refusal("{name} is not a reduced loop of just 2 iterations", name=self.loop)
+        return super().apply(schedule)
+
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
+        inside = schedule.loops[schedule.position[self.loop] + 1 :]
+        if any(loop.mode is not Mode.VECTOR for loop in inside):
+            return Refusal("only a vector loop may be inside {name}", name=self.loop)
+        names = {loop.axis.name for loop in inside}
+        if any(isinstance(step, _OnLoad | Accumulate) and step.before in names for step in schedule.steps):
+            return Refusal("nothing can come between {name} and the vector loop", name=self.loop)
+        return None
+
+
+def narrow_factors(nest: Nest) -> list[Node]:
+    """The two factors of a nest that `tensorize` applies to, as they are before they are widened. Otherwise none."""
+    fold = nest.fold
+    if not (fold and fold.identity and fold.updated[0].op == "add" and fold.term.op == "multiply"):
+        return []
+    sources = [factor.operands[0] for factor in fold.term.operands if factor.op == "convert"]
+    is_narrow = len(sources) == 2 and all(fits_s16(source.dtype) for source in sources)
+    return sources if is_narrow and fold.term.dtype is dtypes.s32 else []
 
 
 class Vectorize(_SetMode):

@@ -107,6 +107,10 @@ class Schedule:
         """While a loop runs, prefetch what its next run will load of one input."""
         return self._then(make_step("prefetch", _without_sigil(load), before))
 
+    def tensorize(self, loop: str) -> Schedule:
+        """Compute the two iterations of a reduced loop as one dot-product instruction on 16-bit integers."""
+        return self._then(make_step("tensorize", loop))
+
     def accumulate(self, before: str) -> Schedule:
         """Sum a loop into fresh accumulators, and add those to the outer ones when it ends."""
         return self._then(make_step("accumulate", before))

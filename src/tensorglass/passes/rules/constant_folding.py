@@ -21,6 +21,7 @@ from tensorglass.tracing import graph
 
 _MOST_WORK = 1 << 16
 """More is left to a kernel, which runs once when the program is loaded. So weights stay out of the cache."""
+_FEWEST_WEIGHTS = 256
 
 
 def has_data(node: Node) -> bool:
@@ -53,6 +54,12 @@ def _stored_size(node: Node) -> int:
     return estimate(_before_broadcast(node).tensor.size)
 
 
+def _widens_weights(node: Node) -> bool:
+    source = node.operands[0]
+    is_widening = node.op == "convert" and source.dtype.bytes < node.dtype.bytes and source.dtype.bits <= 16
+    return is_widening and len(source.shape) > 1 and _stored_size(source) >= _FEWEST_WEIGHTS
+
+
 @rule(satisfies(_has_known_operands, "computed from constants alone"), Label.ROUNDING)
 def fold_constants(node: Node, module: Module) -> Node | Refusal:
     """`op(constant, ...) -> constant`, by the interpreter, unless that is slow or the result is larger."""
@@ -60,6 +67,8 @@ def fold_constants(node: Node, module: Module) -> Node | Refusal:
         return Refusal("it depends on a symbolic size")
     if estimate(node.tensor.size) > sum(map(_stored_size, node.operands)):
         return Refusal("the result would take more memory than the operands")
+    if _widens_weights(node):
+        return Refusal("narrow weights stay narrow, since a product can widen them in registers")
     if node.op == "broadcast" and not node.operands[0].shape:
         return Refusal("a repeated scalar is already the simplest form")
     if estimate(OPS[node.op].cost(OpContext(node, module))) > _MOST_WORK:

@@ -7,22 +7,25 @@ depends only on constants, it is made once: when the program is loaded, or befor
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import estimate
+from tensorglass.ir.targets import Target
 from tensorglass.matching.rules import Label, Rule, rule
 from tensorglass.passes.fusion.roots import MOST_GROWTH, constant_bytes
 from tensorglass.passes.licm import invariant_state, loop_bodies
 from tensorglass.primitives.context import OpContext, other_axes
+from tensorglass.primitives.elementwise.dot_products import fits_s16
 from tensorglass.primitives.products import convolution_axes
 from tensorglass.tracing import graph
 
 _FEWEST_ELEMENTS = 1024
 
 
-def packing_rule(module: Module, panel_bytes: int) -> Rule:
-    """The rule that packs the weights of this module, for register tiles of this width."""
+def packing_rule(module: Module, target: Target) -> Rule:
+    """The rule that packs the weights of this module, for the register tiles of a target."""
     # Inside a loop, a loop-invariant tensor is as good as a constant, since LICM hoists the packing.
     constants = {node: size for body in loop_bodies(module) for node, size in invariant_state(body).items()}
     seen: set[Node] = set()
@@ -36,13 +39,15 @@ def packing_rule(module: Module, panel_bytes: int) -> Rule:
         if x in constants or not 0 < estimate(weights.tensor.bytes) <= MOST_GROWTH * constants.get(weights, 0):
             return Refusal("its second operand is not a stored constant, or both are")
         columns, summed = _order_of_use(OpContext(node, module))
-        width = panel_bytes // max(4, node.dtype.bytes)
+        width = target.panel_bytes // max(4, node.dtype.bytes)
         if (
             columns is None
             or estimate(weights.tensor.size) < _FEWEST_ELEMENTS
             or not _fills_panels(node, columns, width)
         ):
             return Refusal("its weights do not fill panels")
+        if target.dot_pairs and _is_summed_in_pairs(node, summed):
+            return replace(node, operands=(x, _packed_in_pairs(weights, columns, summed, width)))
         return replace(node, operands=(x, _packed(weights, columns, summed, width)))
 
     return pack_constant_weights
@@ -67,7 +72,21 @@ def _fills_panels(node: Node, columns: int, width: int) -> bool:
     return groups in (1, extent) or extent // groups % width == 0 or extent // groups < width
 
 
-def _packed(weights: Node, columns: int, summed: Sequence[int], width: int) -> Node:
+def _is_summed_in_pairs(node: Node, summed: Sequence[int]) -> bool:
+    """Whether a dot-product instruction will take the terms of a product two at a time."""
+    is_narrow = node.dtype is dtypes.s32 and all(fits_s16(operand.dtype) for operand in node.operands)
+    return is_narrow and bool(summed) and node.operands[1].shape[summed[-1]] % 2 == 0
+
+
+def _packed_in_pairs(weights: Node, columns: int, summed: Sequence[int], width: int) -> Node:
+    """Like `_packed`, but `[k, n]` is stored as `[n / width, k / 2, width, 2]`."""
+    shape, last = weights.shape, summed[-1]
+    paired = graph.reshape(weights, [*shape[:last], shape[last] // 2, 2, *shape[last + 1 :]])
+    columns, *summed = (axis + 1 if axis > last else axis for axis in (columns, *summed))
+    return graph.reshape(_packed(paired, columns, summed, width, innermost=[last + 1]), shape)
+
+
+def _packed(weights: Node, columns: int, summed: Sequence[int], width: int, innermost: Sequence[int] = ()) -> Node:
     """The same weights as a view of a packed copy, in which `[k, n]` is stored as `[n / width, k, width]`."""
     shape = weights.shape
     extent = estimate(shape[columns])
@@ -80,8 +99,9 @@ def _packed(weights: Node, columns: int, summed: Sequence[int], width: int) -> N
         padded = graph.apply("pad", weights, graph.constant(0, weights.dtype), padding=padding)
 
     split = graph.reshape(padded, [*shape[:columns], panels, width, *shape[columns + 1 :]])
-    outer = [*other_axes(len(shape), [columns], summed), columns, *summed]
-    order = [axis + 1 if axis > columns else axis for axis in outer] + [columns + 1]
+    outer = [*other_axes(len(shape), [columns], summed, innermost), columns, *summed]
+    order = [axis + 1 if axis > columns else axis for axis in (*outer, *innermost)]
+    order.insert(len(outer), columns + 1)
     stored = graph.apply("materialize", graph.transpose(split, order))
 
     inverse = sorted(range(len(order)), key=order.__getitem__)

@@ -62,7 +62,18 @@ def _expand_convert(ctx: OpContext, x: Scalar) -> Scalar:
     if source.is_float and target.bits == 1:  # for PTX, LLVM 22 gets this one the wrong way round
         is_set = x <= -1 if target.kind is Kind.SIGNED else x >= 1
         return select(is_set, constant(1, target), 0)
+    if source.is_float and target.kind in Kind.INTEGER and target.bits <= 16:
+        return _saturated_by_clamping(x, target)
     return instruction(_cast_instruction(source, target), x, to=target)
+
+
+def _saturated_by_clamping(x: Scalar, target: DType) -> Scalar:
+    """A float as a narrow integer. For x86, LLVM would carry out its own saturating cast one lane at a time."""
+    least, greatest = target.range
+    number = select(x.is_nan(), 0, x)
+    raised = select(number > least, number, least)
+    clamped = select(raised < greatest, raised, greatest)
+    return instruction("fptosi", clamped, to=dtypes.s32).to(target)
 
 
 def _cast_instruction(source: DType, target: DType) -> str:

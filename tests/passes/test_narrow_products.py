@@ -1,0 +1,205 @@
+"""Quantised products are summed exactly by dot-product instructions, and narrow weights stay narrow."""
+
+import random
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import numpy_helper
+from onnx_support import assert_agrees, floats, model
+from support import TARGETS, Compiled, assert_close
+
+import tensorglass as tg
+from tensorglass.codegen.llvm.toolchain import assembly_text
+from tensorglass.ir.targets import Target
+
+DTYPES = {"s8": np.int8, "u8": np.uint8, "s16": np.int16, "s4": ml_dtypes.int4, "u4": ml_dtypes.uint4}
+
+
+def codes(name, *shape, seed=0):
+    """Integers of which half are at the ends of their range, where an instruction that saturates would show it."""
+    info, generator = ml_dtypes.iinfo(DTYPES[name]), np.random.default_rng([seed, *shape])
+    ends = generator.choice([int(info.min), int(info.max)], shape)
+    anywhere = generator.integers(int(info.min), int(info.max) + 1, shape)
+    return np.where(generator.random(shape) < 0.5, ends, anywhere).astype(DTYPES[name])
+
+
+def wrapped_product(x, weights):
+    return (x.astype(np.int64) @ weights.astype(np.int64)).astype(np.int32)
+
+
+def integer_dot(x="s16[12, 64]", weights="s8[64, 32]", result="s32[12, 32]"):
+    return tg.parse(f"""def @main(%x: {x}, %w: {weights}) {{
+      %y: {result} = dot(%x, %w, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
+      return %y
+    }}""")
+
+
+def products_of(compilation):
+    """The dtypes of the factors and of the result of each."""
+    found = (node for node in compilation.lowered.entry.nodes if node.op in ("dot", "convolution"))
+    return [tuple(str(x.dtype) for x in (*node.operands, node)) for node in found]
+
+
+def with_weights(proto, **weights):
+    proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    return proto
+
+
+def test_random_integer_products_are_exact(seed):
+    choices = random.Random(seed)
+    rows, terms, columns = (choices.choice([1, 2, 3, 6, 17, 34, 64, 70]) for _ in range(3))
+    terms *= choices.choice([1, 1, 40])
+    left, right = choices.choice(list(DTYPES)), choices.choice(list(DTYPES))
+    x, weights = codes(left, rows, terms, seed=seed), codes(right, terms, columns, seed=seed)
+    m, k, n = (
+        choices.choice([extent, extent, name]) for extent, name in zip((rows, terms, columns), "mkn", strict=True)
+    )
+    module = integer_dot(f"{left}[{m}, {k}]", f"{right}[{k}, {n}]", f"s32[{m}, {n}]")
+    bound = choices.choice([{}, {"w": weights}])
+    program = tg.compile(module, bind=bound, threads=choices.choice([1, 2]))
+    np.testing.assert_array_equal(program(x, *[weights][len(bound) :]), wrapped_product(x, weights))
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_the_one_pair_whose_sum_overflows_wraps_around(rows):
+    x, weights = np.full((rows, 6), -32768, np.int16), np.full((6, 32), -32768, np.int16)
+    compilation = Compiled(integer_dot(f"s16[{rows}, 6]", "s16[6, 32]", f"s32[{rows}, 32]"))
+    np.testing.assert_array_equal(compilation.native(x, weights), wrapped_product(x, weights))
+
+
+VNNI = Target(TARGETS["zmm"].triple, "cascadelake", TARGETS["zmm"].features + ",+avx512vnni")
+INSTRUCTIONS = [(TARGETS["xmm"], "pmaddwd"), (TARGETS["ymm"], "vpmaddwd"), (TARGETS["zmm"], "zmm"), (VNNI, "vpdpwssd")]
+
+
+@pytest.mark.parametrize(("target", "instruction"), INSTRUCTIONS)
+@pytest.mark.parametrize("rows", [1, 12])
+def test_each_target_gets_its_dot_product_instruction(target, instruction, rows):
+    compilation = Compiled(integer_dot(f"u8[{rows}, 64]", result=f"s32[{rows}, 32]"), target=target)
+    lines = assembly_text(compilation.assembly.text, target).splitlines()
+    assert any(instruction in line and ("maddwd" in line or "dpwssd" in line) for line in lines)
+    assert not any("pmulld" in line for line in lines)
+
+
+def test_the_step_prints_parses_and_runs_on_every_back_end():
+    x, weights = codes("s16", 12, 64), codes("s8", 64, 32)
+    steps = "split(i1, 8) split(k0, 2) reorder(i1o, k0o, k0i, i1i) vectorize(i1i) tensorize(k0i)"
+    assert str(tg.Schedule().split("k0", 2).tensorize("k0i")) == "split(k0, 2) tensorize(k0i)"
+    for schedule in steps, "split(k0, 2) tensorize(k0i)", f"{steps} stage(w, k0o)":
+        compilation = Compiled(integer_dot(), schedules={"y": schedule})
+        text = compilation.kernels.text()
+        assert "dot-pairs(" in text
+        for program in compilation.native, tg.compile(tg.parse(text), "interpreter"):
+            np.testing.assert_array_equal(program(x, weights), wrapped_product(x, weights))
+
+
+@pytest.mark.parametrize(
+    ("module", "steps", "reason"),
+    [
+        (integer_dot("f32[12, 64]", "f32[64, 32]", "f32[12, 32]"), "split(k0, 2) tensorize(k0i)", "not part of a sum"),
+        (integer_dot("s32[12, 64]"), "split(k0, 2) tensorize(k0i)", "not part of a sum"),
+        (integer_dot(), "split(k0, 4) tensorize(k0i)", "just 2 iterations"),
+        (integer_dot(), "split(i1, 2) tensorize(i1i)", "just 2 iterations"),
+        (integer_dot("s16[12, 63]", "s8[63, 32]"), "split(k0, 2) tensorize(k0i)", "just 2 iterations"),
+        (integer_dot(), "split(k0, 2) tensorize(k0i) reorder(k0i, k0o)", "only a vector loop"),
+        (integer_dot(), "split(k0, 2) reorder(k0o, k0i, i1) vectorize(i1) tensorize(k0i) stage(w, i1)", "come between"),
+    ],
+)
+def test_the_step_is_refused_where_it_would_be_wrong(module, steps, reason):
+    with pytest.raises(tg.Error, match=reason):
+        tg.compile(module, schedules={"y": steps})
+
+
+@pytest.mark.parametrize(("name", "zero", "stored"), [("s8", 0, "s8"), ("u8", 128, "s8"), ("u8", 3, "s16")])
+def test_zero_points_leave_the_factors_narrow(name, zero, stored):
+    graph = "(uint8[n, 70] x, uint8 zero) => (y) { y = MatMulInteger(x, w, zero, w_zero) }"
+    weights, x = codes(name, 70, 50), codes("u8", 9, 70)
+    module = tg.load(with_weights(model(graph), w=weights, w_zero=DTYPES[name](zero)))
+    compilation = Compiled(module)
+    assert products_of(compilation) == [("s16", stored, "s32")]
+    for x_zero in 0, 255:
+        expected = wrapped_product(x.astype(int) - x_zero, weights.astype(int) - zero)
+        np.testing.assert_array_equal(compilation.native(x, np.uint8(x_zero)), expected)
+
+
+def test_factors_that_may_not_fit_stay_wide():
+    module = tg.parse("""def @main(%x: s16[4, 8], %w: s8[8, 16]) {
+      %a: s32[4, 8] = convert(%x)
+      %twice = add(%a, %a)
+      %b: s32[8, 16] = convert(%w)
+      %y = dot(%twice, %b, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
+      return %y
+    }""")
+    x, weights = codes("s16", 4, 8), codes("s8", 8, 16)
+    np.testing.assert_array_equal(tg.compile(module)(x, weights), wrapped_product(2 * x.astype(int), weights))
+
+
+def qdq(product, x_shape, w_shape, axis, x_scale=0.02):
+    graph = f"""(uint8{list(x_shape)} x) => (y) {{
+      a = DequantizeLinear(x, x_scale, x_zero)
+      b = DequantizeLinear<axis = {axis}>(w, w_scale)
+      {product}
+    }}"""
+    scales = (np.abs(floats(w_shape[axis])) + 0.1) / 100
+    weights = {"w": codes("s8", *w_shape), "w_scale": scales, "x_scale": np.float32(x_scale), "x_zero": np.uint8(201)}
+    return with_weights(model(graph), **weights)
+
+
+INTEGERS, FLOATS = ("s16", "s8", "s32"), ("f32", "f32", "f32")
+
+
+@pytest.mark.parametrize(
+    ("product", "x_shape", "w_shape", "axis", "expected"),
+    [
+        ("y = MatMul(a, b)", (2, 7, 40), (40, 40), 1, INTEGERS),
+        ("y = Gemm<transB = 1>(a, b)", (7, 40), (40, 40), 0, INTEGERS),
+        ("t = Transpose(b) y = MatMul(a, t)", (7, 40), (40, 40), 0, INTEGERS),
+        ("y = Conv<pads = [1, 1, 1, 1], strides = [2, 1]>(a, b)", (2, 18, 9, 7), (18, 18, 3, 3), 0, INTEGERS),
+        ("y = Conv<group = 2>(a, b)", (1, 12, 9, 7), (32, 6, 3, 3), 0, INTEGERS),
+        ("y = MatMul(a, b)", (7, 40), (40, 40), 0, FLOATS),  # the scales vary along the sum
+        ("y = Conv(a, b)", (1, 18, 5, 5), (18, 18, 3, 3), 1, FLOATS),  # likewise
+        ("y = MatMul(a, b)", (2, 100_000), (100_000, 2), 1, FLOATS),  # s32 could overflow
+    ],
+)
+def test_a_product_between_dequantisations_is_summed_in_integers(product, x_shape, w_shape, axis, expected):
+    proto = qdq(product, x_shape, w_shape, axis)
+    assert products_of(Compiled(tg.load(proto))) == [expected]
+    assert_agrees(proto, [codes("u8", *x_shape)])
+
+
+def test_quantising_is_vector_code():
+    module = tg.parse("def @main(%x: f32[64]) { %y: s8[64] = convert(%x) return %y }")
+    assembly = assembly_text(Compiled(module, target=TARGETS["ymm"]).assembly.text, TARGETS["ymm"])
+    assert "vcvttps2dq" in assembly and "vcvttss2si" not in assembly
+
+
+def test_packed_pairs_need_no_shuffle():
+    compilation = Compiled(integer_dot(), bind={"w": codes("s8", 64, 32)}, target=TARGETS["ymm"])
+    (product,) = (code for code in compilation.assembly.kernels.values() if "dot-pairs" in str(code.kernel))
+    assert "s8[2, 32, 16, 2]" in str(product.kernel) and "masked" not in "".join(product.functions)
+
+
+def test_an_infinite_scale_still_gives_nan():
+    x = np.full((3, 40), 201, np.uint8)
+    x[:, 1:] = 255
+    assert np.isnan(tg.compile(tg.load(qdq("y = MatMul(a, b)", (3, 40), (40, 40), 1, np.inf)))(x)).all()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+@pytest.mark.parametrize("rows", [1, 13])
+def test_half_precision_weights_are_packed_as_they_are(name, dtype, rows):
+    module = tg.parse(f"""def @main(%x: f32[{rows}, 64], %w: {name}[50, 64]) {{
+      %wide: f32[50, 64] = convert(%w)
+      %turned = transpose(%wide, dimensions=[1, 0])
+      %y = dot(%x, %turned, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
+      return %y
+    }}""")
+    x, weights = floats(rows, 64), floats(50, 64).astype(dtype)
+    weights[0, :3] = np.inf, 1e-7, -0.0
+    compilation = Compiled(module, bind={"w": weights})
+    assert products_of(compilation) == [("f32", name, "f32")]
+    assert [str(node.dtype) for node in compilation.lowered.entry.nodes if node.op == "materialize"] == [name]
+    assert_close(compilation.native(x), x @ weights.astype(np.float32).T)
+    if name == "f16":
+        target = Target(TARGETS["ymm"].triple, "haswell", TARGETS["ymm"].features + ",+f16c")
+        assert "vcvtph2ps" in assembly_text(Compiled(module, bind={"w": weights}, target=target).assembly.text, target)

@@ -5,6 +5,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
+from jax import lax
 from onnx import numpy_helper
 from onnx_support import assert_agrees, floats, model
 from support import TARGETS, Compiled, assert_close
@@ -132,6 +133,35 @@ def test_factors_that_may_not_fit_stay_wide():
     }""")
     x, weights = codes("s16", 4, 8), codes("s8", 8, 16)
     np.testing.assert_array_equal(tg.compile(module)(x, weights), wrapped_product(2 * x.astype(int), weights))
+
+
+def test_a_factor_that_was_narrowed_keeps_its_wrapped_values():
+    module = tg.parse("""def @main(%x: s16[4, 8], %w: s8[8, 16]) {
+      %wrapped: u8[4, 8] = convert(%x)
+      %y: s32[4, 16] = dot(%wrapped, %w, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
+      return %y
+    }""")
+    x, weights = codes("s16", 4, 8), codes("s8", 8, 16)
+    np.testing.assert_array_equal(tg.compile(module)(x, weights), wrapped_product(x.astype(np.uint8), weights))
+
+
+def test_random_integer_convolutions_are_exact(seed):
+    choices = random.Random(seed)
+    groups, inputs, outputs = (
+        choices.choice([1, 1, 2]),
+        choices.choice([1, 2, 3, 6, 32]),
+        choices.choice([1, 8, 16, 21]),
+    )
+    taps, stride, pad = choices.choice([1, 2, 3]), choices.choice([1, 2]), choices.choice([0, 1])
+    x = codes("u8", choices.choice([1, 2]), groups * inputs, choices.randint(3, 9), choices.randint(3, 15), seed=seed)
+    name = choices.choice(["s8", "u8"])
+    weights, zero = codes(name, groups * outputs, inputs, taps, taps, seed=seed), DTYPES[name](choices.choice([0, 7]))
+    attributes = f"group = {groups}, strides = [{stride}, 1], pads = [{pad}, 0, {pad}, {pad}]"
+    graph = f"(uint8{list(x.shape)} x, uint8 zero) => (y) {{ y = ConvInteger<{attributes}>(x, w, zero, w_zero) }}"
+    actual = tg.compile(tg.load(with_weights(model(graph), w=weights, w_zero=zero)))(x, np.uint8(130))
+    centred = x.astype(np.int32) - 130, weights.astype(np.int32) - int(zero)
+    expected = lax.conv_general_dilated(*centred, (stride, 1), [(pad, pad), (0, pad)], feature_group_count=groups)
+    np.testing.assert_array_equal(actual, expected)
 
 
 def qdq(product, x_shape, w_shape, axis, x_scale=0.02):

@@ -21,6 +21,7 @@ from tensorglass.matching.rules import Label, rule
 from tensorglass.passes.rules.constant_folding import has_data
 from tensorglass.primitives.context import OpContext, other_axes, pick
 from tensorglass.primitives.products import convolution_axes
+from tensorglass.primitives.windows import WindowGeometry
 from tensorglass.tracing import graph
 
 _PRODUCT = "(dot | convolution)($x, $weights)"
@@ -58,7 +59,7 @@ def _holds(dtype: DType, least: int, greatest: int) -> bool:
 
 def _converted(node: Node, dtype: DType) -> Node:
     """A conversion that is known to keep every value. It undoes a widening, rather than follow one."""
-    if node.op == "convert" and node.operands[0].dtype is dtype:
+    if node.op == "convert" and node.operands[0].dtype is dtype and dtype.bits < node.dtype.bits:
         return node.operands[0]
     return node if node.dtype is dtype else graph.apply("convert", node, type=TensorType(dtype, node.shape))
 
@@ -197,7 +198,7 @@ def scale_after_summing(node: Node, module: Module, x: Node, weights: Node) -> N
     That is how ONNX's QDQ format spells a quantised product. The sum in s32 is exact, so it rounds less than before.
     """
     ctx = OpContext(node, module)
-    if not (node.dtype is x.dtype is weights.dtype is dtypes.f32):
+    if not _is_plain_f32(node):
         return _NOT_NARROW
     right = _as_dequantised(weights)
     right_scales = right and _scales_of_result(ctx, 1, right)
@@ -223,7 +224,7 @@ def widen_weights_in_registers(node: Node, x: Node, weights: Node) -> Node | Ref
     while source.op in _REARRANGING:
         views.append(source)
         (source,) = source.operands
-    if source.op != "convert" or not (node.dtype is x.dtype is weights.dtype is dtypes.f32):
+    if source.op != "convert" or not _is_plain_f32(node):
         return _NOT_NARROW
     (narrow,) = source.operands
     if narrow.dtype not in (dtypes.f16, dtypes.bf16) or not _is_stored(narrow):
@@ -231,6 +232,13 @@ def widen_weights_in_registers(node: Node, x: Node, weights: Node) -> Node | Ref
     for view in reversed(views):
         narrow = Node(view.op, (narrow,), view.attributes, TensorType(narrow.dtype, view.shape))
     return replace(node, operands=(x, narrow))
+
+
+def _is_plain_f32(product: Node) -> bool:
+    """Whether a product is all in f32, and no transposed convolution, which gains more from `skip_the_holes`."""
+    if any(node.dtype is not dtypes.f32 for node in (product, *product.operands)):
+        return False
+    return product.op == "dot" or not any(gap for _, _, gap in WindowGeometry(OpContext(product)).padding)
 
 
 def _is_stored(node: Node) -> bool:

@@ -95,7 +95,8 @@ def test_a_kernel_that_does_one_step_of_an_op_is_not_said_to_compute_it():
 def test_a_node_that_a_rule_replaced_is_followed():
     rule = "drop_identity_operand"
     assert ours("back")["rules"] == [rule]
-    assert ours("back")["became"] == [{"node": "back", "into": "third", "reason": f"the rule {rule} fired"}]
+    step = {"node": "back", "how": "became", "into": "third", "reason": f"the rule {rule} fired"}
+    assert ours("back")["became"] == [step]
     assert ours("back")["kernels"] == ours("third")["kernels"] != []
 
 

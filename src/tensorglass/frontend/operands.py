@@ -49,7 +49,7 @@ def apply(name: str, *operands: Any, **attributes: Any) -> Any:
     if not ours:
         raise mistake(f"{PREFIX}{name} needs a Tensor or a value of a Builder among its operands")
     given = {key: value for key, value in attributes.items() if value is not None}
-    leader = max(ours, key=lambda operand: operand._outranks())
+    leader = ours[0] if len(ours) == 1 else max(ours, key=lambda operand: operand._outranks())
     return leader._apply(PREFIX + name, operands, given)
 
 

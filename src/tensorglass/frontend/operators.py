@@ -10,9 +10,11 @@ from tensorglass.frontend import functions
 from tensorglass.frontend.operands import Operand, apply, has_axes, is_number, mistake, to_key_entry
 from tensorglass.primitives.python_operators import PythonOperators, binary, reflected
 
+_TENSOR_LIKE = (Operand, np.ndarray, np.generic, list, tuple)
+
 
 def _can_be_operand(value: Any) -> bool:
-    return is_number(value) or isinstance(value, Operand | np.ndarray | np.generic | list | tuple)
+    return isinstance(value, _TENSOR_LIKE) or is_number(value)
 
 
 def _as_numpy_calls_it(reduce: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,8 +4,9 @@ import operator
 import re
 import secrets
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,8 @@ from tensorglass.primitives.context import Condition
 _MOST_REMEMBERED = 256
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)  # every call makes one, and a named tuple takes twice as long
+class Call:
     """The arguments of one call, once they are known to fit."""
 
     arguments: Sequence[Any]

@@ -395,4 +395,4 @@ def test_stats_counts_only_the_results_that_are_used(op):
 
 def test_stats_counts_no_bytes_for_results_that_nothing_uses():
     pooled = exported(lambda x: torch.ops.aten.max_pool2d_with_indices(x, [2, 2])[0], torch.zeros(2, 4, 8))
-    assert tg.stats(tg.load(pooled)).bytes_moved == 4 * (64 + 16 + 1)  # the input, the maxima, their start
+    assert tg.stats(tg.load(pooled)).bytes_moved == 4 * (64 + 16)

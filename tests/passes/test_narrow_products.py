@@ -1,6 +1,7 @@
 """Quantised products are summed exactly by dot-product instructions, and narrow weights stay narrow."""
 
 import random
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,11 @@ from support import TARGETS, Compiled, assert_close
 
 import tensorglass as tg
 from tensorglass.codegen.llvm.toolchain import assembly_text
+from tensorglass.compiler import options_for
+from tensorglass.explore.report.data import report_data
+from tensorglass.explore.report.kernels import with_times
 from tensorglass.ir.targets import Target
+from tensorglass.runtime.roofline import Roofline
 
 DTYPES = {"s8": np.int8, "u8": np.uint8, "s16": np.int16, "s4": ml_dtypes.int4, "u4": ml_dtypes.uint4}
 
@@ -121,6 +126,19 @@ def test_zero_points_leave_the_factors_narrow(name, zero, stored):
     for x_zero in 0, 255:
         expected = wrapped_product(x.astype(int) - x_zero, weights.astype(int) - zero)
         np.testing.assert_array_equal(compilation.native(x, np.uint8(x_zero)), expected)
+
+
+def test_stats_counts_narrow_weights_as_they_are_stored():
+    proto = with_weights(model("(uint8[9, 70] x) => (y) { y = MatMulInteger(x, w) }"), w=codes("s8", 70, 50))
+    assert tg.stats(tg.load(proto)).bytes_moved == 9 * 70 + 70 * 50 + 4 * 9 * 50
+
+
+def test_the_report_judges_a_dot_product_instruction_by_its_own_peak():
+    for module, factor in (integer_dot(), 2), (integer_dot("f32[12, 64]", "f32[64, 32]", "f32[12, 32]"), 1):
+        (record,) = report_data(module, options_for(target=TARGETS["ymm"]), {}, is_timed=False)["kernels"]
+        timing = SimpleNamespace(kernel=record["name"], calls=1, seconds=1.0)
+        (timed,) = with_times([record], SimpleNamespace(kernels=[timing]), Roofline(record["flops"], [(1, 1e30)]))
+        assert timed["shareOfLimit"] == 1 / factor
 
 
 def test_factors_that_may_not_fit_stay_wide():

@@ -53,7 +53,12 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: Sequenc
 
 
 size_option = click.option(
-    "--size", "sizes", metavar="n=128", multiple=True, callback=_parse_sizes, help="A symbolic size; by default, 16."
+    "--size",
+    "sizes",
+    metavar="n=128",
+    multiple=True,
+    callback=_parse_sizes,
+    help="A symbolic size; for figures and runs, 16 by default.",
 )
 
 

@@ -11,6 +11,7 @@ from tensorglass.explore.lineage.placements import Placement
 from tensorglass.explore.stats.costs import Costs
 from tensorglass.kernels.memory.plans import KernelLaunch
 from tensorglass.kernels.schedule.schedules import KernelSchedule
+from tensorglass.kernels.schedule.steps import Tensorize
 from tensorglass.runtime.profiles import Profile, in_region, main_ops
 from tensorglass.runtime.roofline import Roofline
 
@@ -38,6 +39,7 @@ def kernel_records(
         ops = main_ops(function) if function else []
         if library := assembly.library_for(kernel):
             ops.append(f"(by {library})")
+        schedule = compilation.trace.schedules.get(kernel.name)
         records.append(
             {
                 "name": name,
@@ -46,10 +48,11 @@ def kernel_records(
                 "launches": launches[kernel],
                 "runsAtLoad": not launches[kernel],
                 "flops": costs.flops(fusion) if fusion else 0,
+                "peakFactor": _peak_factor(schedule),
                 "bytes": costs.bytes_moved(fusion) if fusion else 0,
                 "loops": str(kernel).split("\n"),
                 "assembly": code.get(compiled.name.partition(".")[0], []),
-                "schedule": _nests_of(compilation.trace.schedules.get(kernel.name)),
+                "schedule": _nests_of(schedule),
             }
         )
     return records
@@ -63,12 +66,18 @@ def with_times(records: Sequence[dict[str, Any]], profile: Profile, roofline: Ro
             kernel.kernel, {"name": kernel.kernel, "ops": [], "result": "", "flops": 0, "bytes": 0}
         )
         record |= {"launches": kernel.calls, "seconds": kernel.seconds}
-        computing = record["flops"] / roofline.flops
+        computing = record["flops"] / (roofline.flops * record.get("peakFactor", 1))
         moving = record["bytes"] / roofline.bandwidth_for(record["bytes"])
         if kernel.seconds and (computing or moving):
             record["limit"] = "peak" if computing > moving else "bandwidth"
             record["shareOfLimit"] = max(computing, moving) * kernel.calls / kernel.seconds
     return list(timed.values())
+
+
+def _peak_factor(schedule: KernelSchedule | None) -> int:
+    """A kernel's peak as a multiple of that in f32. A dot-product instruction does two products in each lane."""
+    steps = (step for nest in schedule.nests for step in nest.steps) if schedule else ()
+    return 2 if any(isinstance(step, Tensorize) for step in steps) else 1
 
 
 def _nests_of(schedule: KernelSchedule | None) -> list[list[Any]]:

@@ -68,7 +68,9 @@ function kernelsView() {
     profile && wide(card(
       `${inSeconds(total(rows, (row) => row.kernel.seconds))} in one run, on ${counted(profile.threads, "thread")}`,
       paragraph(`This machine reached ${inFlops(profile.flops)}/s in f32, ${inBytes(profile.bandwidths.at(-1)[1])}/s from memory, `,
-        `and ${inBytes(profile.bandwidths[0][1])}/s from its nearest cache. A kernel is held to the fastest level that its data fits in. A larger dot took longer.`),
+        `and ${inBytes(profile.bandwidths[0][1])}/s from its nearest cache. A kernel is held to the fastest level that its data fits in. `,
+        rows.some((row) => row.kernel.peakFactor > 1) ? "Integer dot-product instructions have twice that peak, so they may lie above the roof. " : "",
+        "A larger dot took longer."),
       rooflineChart(rows.map((row) => row.kernel), profile),
     )),
     wide(card("Kernels", paragraph(notes), table(headings, rows, cells))),

@@ -163,7 +163,9 @@ class Costs:
         stored = {source: wanted for source, wanted in demands.items() if source.op not in _NEVER_STORED}
         # Of several results, the expansion has only those that are used.
         written = primitives[-1].type if primitives[-1].op == "tuple" else node.type
-        return NodeCost(flops, self.ruler.bytes(written) + self._bytes_read(stored))
+        # What follows from constants alone counts as stored, and may be a widened copy of a weight.
+        given = sum(self.ruler.bytes(operand.type) for operand in set(node.operands))
+        return NodeCost(flops, self.ruler.bytes(written) + min(self._bytes_read(stored), given))
 
     def _propagate(self, nodes: Sequence[Node], demands: Demands, in_place: Container[Node] = ()) -> int:
         """Move the demands on some nodes back to the values that those read, and return the FLOPs on the way."""

@@ -251,3 +251,19 @@ def test_half_precision_weights_are_packed_as_they_are(name, dtype, rows):
     if name == "f16":
         target = Target(TARGETS["ymm"].triple, "haswell", TARGETS["ymm"].features + ",+f16c")
         assert "vcvtph2ps" in assembly_text(Compiled(module, bind={"w": weights}, target=target).assembly.text, target)
+
+
+@pytest.mark.parametrize(("x_scale", "w_scale"), [(1e20, 1e20), (1e-24, 1e-22), (1e37, 1e-37)])
+def test_scales_at_the_ends_of_the_range_of_f32_are_not_merged(x_scale, w_scale):
+    graph = """(int8[2, 64] x) => (y) {
+      a = DequantizeLinear(x, x_scale)
+      b = DequantizeLinear(w, w_scale)
+      y = MatMul(a, b)
+    }"""
+    x, weights = np.full((2, 64), 127, np.int8), np.full((64, 16), 127, np.int8)
+    x[0] = 0
+    x_scale, w_scale = np.float32(x_scale), np.float32(w_scale)
+    program = tg.compile(tg.load(with_weights(model(graph), w=weights, x_scale=x_scale, w_scale=w_scale)))
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = (x * x_scale) @ (weights * w_scale)
+    np.testing.assert_allclose(program(x), expected, rtol=1e-2)

@@ -191,6 +191,20 @@ def _sums_in_pairs(ctx: OpContext, x: _Integers, weights: _Integers) -> bool:
     return summed[-1] % 2 == 0 and terms * x.magnitude * weights.magnitude < 2**31
 
 
+def _stay_in_range(left: _Dequantised, right: _Dequantised) -> bool:
+    """Whether both factors are finite, and the products of their scales neither overflow nor underflow in f32."""
+    smallest, largest = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
+    least_product = greatest_product = 1.0
+    for factor in left, right:
+        scales = np.abs(factor.scales.attributes["value"])
+        greatest = float(scales.max(initial=0))
+        if greatest * factor.integers.magnitude > largest:
+            return False
+        greatest_product *= greatest
+        least_product *= float(scales.min(initial=np.inf, where=scales != 0))
+    return smallest <= least_product and greatest_product <= largest
+
+
 @rule(_PRODUCT, Label.ROUNDING)
 def scale_after_summing(node: Node, module: Module, x: Node, weights: Node) -> Node | Refusal:
     """`dot(i * s, j * t) -> convert(dot(i, j)) * (s * t)`, for integers `i` and `j` and constant scales.
@@ -209,6 +223,8 @@ def scale_after_summing(node: Node, module: Module, x: Node, weights: Node) -> N
     left_scales = left and _scales_of_result(ctx, 0, left)
     if not (left and left_scales and _sums_in_pairs(ctx, left.integers, right.integers)):
         return Refusal("its activations are not quantised, or their sum might overflow")
+    if not _stay_in_range(left, right):
+        return Refusal("its scales are too large or too small to be multiplied together")
     total = _converted(_integer_product(node, left.integers, right.integers), dtypes.f32)
     return graph.apply("multiply", total, graph.apply("multiply", left_scales, right_scales))
 

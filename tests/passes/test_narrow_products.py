@@ -261,7 +261,7 @@ def test_scales_at_the_ends_of_the_range_of_f32_are_not_merged(x_scale, w_scale)
       y = MatMul(a, b)
     }"""
     x, weights = np.full((2, 64), 127, np.int8), np.full((64, 16), 127, np.int8)
-    x[0] = 0
+    x[0], weights[0] = 0, 100  # weights that are all the same would be folded into a scalar
     x_scale, w_scale = np.float32(x_scale), np.float32(w_scale)
     program = tg.compile(tg.load(with_weights(model(graph), w=weights, x_scale=x_scale, w_scale=w_scale)))
     with np.errstate(over="ignore", invalid="ignore"):

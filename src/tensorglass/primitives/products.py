@@ -166,6 +166,14 @@ def convolution_axes(ctx: OpContext) -> list[tuple[int, ...]]:
     return [tuple(map(label.index, standard)) for label, standard in zip(labels, standards, strict=True)]
 
 
+def summed_axes(ctx: OpContext) -> Sequence[int]:
+    """The axes of the second operand that a dot or a convolution sums over, with the innermost of the sum last."""
+    if ctx.op.name == "dot":
+        return list(ctx["rhs_contracting_dims"])
+    _, (_, inputs, *taps), _ = convolution_axes(ctx)
+    return [*taps, inputs]
+
+
 def _convolution_type(ctx: OpContext) -> TensorType:
     image, kernel = ctx.tensors
     image_axes, kernel_axes, result_axes = convolution_axes(ctx)
@@ -203,8 +211,7 @@ def _convolution(ctx: Evaluation, image: Array, kernel: Array) -> Array:
 
 def _kernel_span(ctx: OpContext) -> Shape:
     """What one element of a convolution sums over: the window, and then the input features."""
-    _, inputs, *taps = pick(ctx.tensors[1].shape, convolution_axes(ctx)[1])
-    return *taps, inputs
+    return pick(ctx.tensors[1].shape, summed_axes(ctx))
 
 
 def _convolution_element(scope: Scope, index: Index) -> Scalar:

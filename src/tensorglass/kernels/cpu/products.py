@@ -24,16 +24,8 @@ from tensorglass.ir.sizes import Size, estimate
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
 from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_pairs, tasks_wanted
-from tensorglass.kernels.schedule.scheduler import (
-    Axes,
-    Scheduler,
-    are_static,
-    ceil_div,
-    points,
-    sum_of_products,
-    without,
-)
-from tensorglass.kernels.schedule.schedules import NestSchedule
+from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, ceil_div, points, without
+from tensorglass.kernels.schedule.schedules import NestSchedule, sum_of_products
 from tensorglass.kernels.schedule.steps import narrow_factors
 
 _PANEL_BYTES = 128 << 10

@@ -7,8 +7,8 @@ from tensorglass.ir.nests import Role
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import next_power_of_two
 from tensorglass.kernels.gpu.tiling import THREADS, GpuTiling, block_long_sum, split
-from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points, sum_of_products, without
-from tensorglass.kernels.schedule.schedules import NestSchedule
+from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, points, without
+from tensorglass.kernels.schedule.schedules import NestSchedule, sum_of_products
 
 _TERMS_PER_ROUND = 16
 """The depth of the tiles in shared memory."""

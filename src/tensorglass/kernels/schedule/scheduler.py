@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import CompilerBug, Refusal
-from tensorglass.ir.nests import Axis, Fold, Nest, Role
+from tensorglass.ir.nests import Axis, Role
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Apply, Size, estimate
 from tensorglass.kernels.schedule.schedules import NestSchedule, ScheduleStep
@@ -41,14 +41,6 @@ def without(axes: Iterable[Axis], unwanted: Sequence[Axis | None]) -> Axes:
 def instruction_count(nodes: Iterable[Node]) -> int:
     """Estimate the size of the code for some scalar nodes, loads included."""
     return sum(OPS[node.op].weight if node.op in OPS else 1 for node in nodes)
-
-
-def sum_of_products(nest: Nest) -> Fold | None:
-    """The fold of a nest, if it is a contraction: `sum += a * b`, in any order."""
-    fold = nest.fold
-    if fold and fold.identity and fold.updated[0].op == "add" and fold.term.op == "multiply":
-        return fold
-    return None
 
 
 class Scheduler:

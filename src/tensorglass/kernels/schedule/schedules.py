@@ -16,7 +16,7 @@ from tensorglass.ir import sizes
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.loops import Mode, nodes_in
-from tensorglass.ir.nests import Algorithm, Axis, Nest, Role
+from tensorglass.ir.nests import Algorithm, Axis, Fold, Nest, Role
 from tensorglass.ir.nodes import Names, Node, post_order
 from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, leaves, substitute
 
@@ -171,6 +171,14 @@ def _is_symbolic_size(atom: Atom) -> bool:
 def is_reorderable(nest: Nest) -> bool:
     """Whether a nest is a reduction whose terms may be combined in any order."""
     return bool(nest.fold and nest.fold.identity)
+
+
+def sum_of_products(nest: Nest) -> Fold | None:
+    """The fold of a nest, if it is a contraction: `sum += a * b`, in any order."""
+    fold = nest.fold
+    if fold and fold.identity and fold.updated[0].op == "add" and fold.term.op == "multiply":
+        return fold
+    return None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,14 @@ from tensorglass.ir.loops import MOST_LANES, MOST_THREADS, Mode, nodes_in
 from tensorglass.ir.nests import Axis, Nest
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Atom, Size, Symbol
-from tensorglass.kernels.schedule.schedules import NestSchedule, ScheduleStep, TailLimit, is_reorderable, iterations
+from tensorglass.kernels.schedule.schedules import (
+    NestSchedule,
+    ScheduleStep,
+    TailLimit,
+    is_reorderable,
+    iterations,
+    sum_of_products,
+)
 from tensorglass.primitives.elementwise.dot_products import fits_s16
 
 _MOST_ITERATIONS = {Mode.UNROLLED: 64, Mode.VECTOR: MOST_LANES, Mode.THREAD: MOST_THREADS}
@@ -173,8 +180,8 @@ class Tensorize(_SetMode):
 
 def narrow_factors(nest: Nest) -> list[Node]:
     """The two factors of a nest that `tensorize` applies to, as they are before they are widened. Otherwise none."""
-    fold = nest.fold
-    if not (fold and fold.identity and fold.updated[0].op == "add" and fold.term.op == "multiply"):
+    fold = sum_of_products(nest)
+    if not fold:
         return []
     sources = [factor.operands[0] for factor in fold.term.operands if factor.op == "convert"]
     is_narrow = len(sources) == 2 and all(fits_s16(source.dtype) for source in sources)

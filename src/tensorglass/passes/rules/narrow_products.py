@@ -20,7 +20,8 @@ from tensorglass.ir.types import TensorType
 from tensorglass.matching.rules import Label, rule
 from tensorglass.passes.rules.constant_folding import has_data
 from tensorglass.primitives.context import OpContext, other_axes, pick
-from tensorglass.primitives.products import convolution_axes
+from tensorglass.primitives.elementwise.dot_products import fits_s16
+from tensorglass.primitives.products import convolution_axes, summed_axes
 from tensorglass.primitives.windows import WindowGeometry
 from tensorglass.tracing import graph
 
@@ -67,7 +68,7 @@ def _converted(node: Node, dtype: DType) -> Node:
 def _as_integers(node: Node, depth: int = _DEEPEST) -> _Integers | None:
     """A tensor as integers that fit s16, if range analysis shows that it is such: `convert(u8) - zero_point`, say."""
     dtype = node.dtype
-    if dtype.kind in Kind.INTEGER and _holds(dtypes.s16, *dtype.range):
+    if fits_s16(dtype):
         return _Integers(_converted(node, dtypes.s16), *dtype.range)
     if not depth or dtype not in (dtypes.s32, dtypes.f32):  # in which arithmetic on such integers is exact
         return None
@@ -180,11 +181,7 @@ def _scales_of_result(ctx: OpContext, operand: int, factor: _Dequantised) -> Nod
 
 def _sums_in_pairs(ctx: OpContext, x: _Integers, weights: _Integers) -> bool:
     """Whether a sum in s32 cannot overflow, and has whole pairs of terms for a dot-product instruction."""
-    if ctx.op.name == "convolution":
-        _, inputs, *taps = pick(ctx.tensors[1].shape, convolution_axes(ctx)[1])
-        summed = [*taps, inputs]
-    else:
-        summed = list(pick(ctx.tensors[0].shape, ctx["lhs_contracting_dims"]))
+    summed = pick(ctx.tensors[1].shape, summed_axes(ctx))
     terms = sizes.product(summed)
     if not summed or not isinstance(terms, int):
         return False

@@ -18,7 +18,7 @@ from tensorglass.passes.fusion.roots import MOST_GROWTH, constant_bytes
 from tensorglass.passes.licm import invariant_state, loop_bodies
 from tensorglass.primitives.context import OpContext, other_axes
 from tensorglass.primitives.elementwise.dot_products import fits_s16
-from tensorglass.primitives.products import convolution_axes
+from tensorglass.primitives.products import convolution_axes, summed_axes
 from tensorglass.tracing import graph
 
 _FEWEST_ELEMENTS = 1024
@@ -38,7 +38,8 @@ def packing_rule(module: Module, target: Target) -> Rule:
         constant_bytes(unseen, constants)
         if x in constants or not 0 < estimate(weights.tensor.bytes) <= MOST_GROWTH * constants.get(weights, 0):
             return Refusal("its second operand is not a stored constant, or both are")
-        columns, summed = _order_of_use(OpContext(node, module))
+        ctx = OpContext(node, module)
+        columns, summed = _column_axis(ctx), summed_axes(ctx)
         width = target.panel_bytes // max(4, node.dtype.bytes)
         if (
             columns is None
@@ -53,15 +54,13 @@ def packing_rule(module: Module, target: Target) -> Rule:
     return pack_constant_weights
 
 
-def _order_of_use(ctx: OpContext) -> tuple[int | None, Sequence[int]]:
-    """The axis of the weights that becomes the last of the result, if there is one, and the axes that are summed."""
+def _column_axis(ctx: OpContext) -> int | None:
+    """The axis of the weights that becomes the last of the result, if there is one."""
     if ctx.op.name == "dot":
-        summed = ctx["rhs_contracting_dims"]
-        free = other_axes(ctx.tensors[1].rank, ctx["rhs_batch_dims"], summed)
-        return max(free, default=None), summed
-    _, (outputs, inputs, *taps), (_, features, *_) = convolution_axes(ctx)
-    columns = outputs if features == ctx.result.rank - 1 else None
-    return columns, [*taps, inputs]
+        free = other_axes(ctx.tensors[1].rank, ctx["rhs_batch_dims"], summed_axes(ctx))
+        return max(free, default=None)
+    _, (outputs, *_), (_, features, *_) = convolution_axes(ctx)
+    return outputs if features == ctx.result.rank - 1 else None
 
 
 def _fills_panels(node: Node, columns: int, width: int) -> bool:

@@ -16,7 +16,14 @@ from tensorglass.cli.console import (
     threads_option,
     write_json,
 )
-from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
+from tensorglass.cli.options import (
+    call_for,
+    fast_math_option,
+    inputs_option,
+    module_for_call,
+    rules_option,
+    rules_to_run,
+)
 from tensorglass.compiler import Compilation, options_for
 from tensorglass.explore.bisect import bisection
 from tensorglass.explore.bisect.bisection import Culprit
@@ -54,7 +61,7 @@ def bisect(
     """
     rules = rules_to_run(scripts, fast_math)
     options = options_for(backend, threads=threads, rules=rules, fast_math=fast_math)
-    compilation = Compilation(read_module(file, module), options)
+    compilation = Compilation(module_for_call(read_module(file, module), inputs), options)
     call = call_for(signature_of(compilation), inputs, sizes)
     culprit = bisection.bisect(compilation, call)
     coverage = None if culprit else bisection.coverage_of_search(compilation, call)

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import click
 
+from tensorglass.compiler import Compilation
 from tensorglass.explore import samples
 from tensorglass.formats.files import explaining
 from tensorglass.frontend.user_rules import line_of
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location, printable
+from tensorglass.ir.modules import Module
 from tensorglass.matching.rules import Rule, permitted
+from tensorglass.passes.bind import bound_defaults, with_constants, without_defaults
 from tensorglass.runtime.signature import Call, Signature
 
 NOT_RUN = "not run, since it is unsafe; --fast-math allows it"
@@ -28,6 +31,17 @@ def call_for(signature: Signature, inputs: str | None, sizes: Mapping[str, int])
     if inputs and sizes:
         raise click.UsageError("--size is for random inputs; with --inputs, their shapes give the sizes")
     return samples.read_inputs(inputs, signature) if inputs else samples.random_inputs(signature, sizes)
+
+
+def module_for_call(module: Module, inputs: str | None) -> Module:
+    """The module as the call with `--inputs` runs it: each default is a constant, unless that file overrides it."""
+    if not bound_defaults(module):
+        return module
+    module = module.with_weights_read()
+    constants = bound_defaults(module)
+    if inputs:
+        constants = samples.defaults_left_by(inputs, Signature(Compilation(module).stage("checked")))
+    return without_defaults(with_constants(module, constants), bound_defaults(module))
 
 
 def rules_in(scripts: Sequence[str]) -> list[Rule]:

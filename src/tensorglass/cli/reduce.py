@@ -17,7 +17,14 @@ from tensorglass.cli.console import (
     threads_option,
     write_json,
 )
-from tensorglass.cli.options import call_for, fast_math_option, inputs_option, rules_option, rules_to_run
+from tensorglass.cli.options import (
+    call_for,
+    fast_math_option,
+    inputs_option,
+    module_for_call,
+    rules_option,
+    rules_to_run,
+)
 from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import BACKENDS
 from tensorglass.explore.reduce.cases import Reproducer
@@ -90,7 +97,7 @@ def reduce(
 
     options = {"threads": threads, "rules": rules_to_run(scripts, fast_math), "fast_math": fast_math}
     failure: Failure = CommandFailure(command, path.name, pattern) if command else OurFailure(backend, options)
-    program = typed_if_possible(read_module(file, module)).pruned()
+    program = typed_if_possible(module_for_call(read_module(file, module), inputs)).pruned()
     program_format(program, path, format)  # not every program can be written as HLO
     start = Reproducer(program, call_for(Signature(program), inputs, sizes).arguments)
     if format is Format.HLO:

@@ -17,7 +17,7 @@ from tensorglass.cli.console import (
     write_json,
     write_table,
 )
-from tensorglass.cli.options import call_for, inputs_option
+from tensorglass.cli.options import call_for, inputs_option, module_for_call
 from tensorglass.cli.outputs import check_outputs
 from tensorglass.compiler import BACKENDS, Compilation, options_for
 from tensorglass.explore import samples
@@ -66,7 +66,8 @@ def run(
     if output:
         check_outputs([output], file, [inputs], prints=True)
         format_for(output, [Format.NPZ])
-    compilation = Compilation(read_module(file, module), options_for(backend, threads=threads))
+    program = module_for_call(read_module(file, module), inputs)
+    compilation = Compilation(program, options_for(backend, threads=threads))
     call = call_for(signature_of(compilation), inputs, sizes)
     executions = Dispatcher(compilation).executions(call.arguments)
     report: dict[str, Any] = {"sizes": {str(symbol): size for symbol, size in call.sizes.items()}}

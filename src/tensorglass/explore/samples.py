@@ -1,9 +1,11 @@
 """Inputs for a program: from an `.npz` file, or made up."""
 
+import operator
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from math import prod, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -111,6 +113,17 @@ def read_inputs(path: str | os.PathLike[str], signature: Signature) -> Call:
         raise call_error(signature.entry, f"{place} has no array for %{missing[0]}")
     arrays = [_with_dtype(np.asarray(stored[input.name]), input.type.dtype) for input in signature.inputs]
     return _call_with(arrays, signature)
+
+
+def defaults_left_by(path: str | os.PathLike[str], signature: Signature) -> dict[str, Any]:
+    """The defaults that an `.npz` file of inputs does not override, by the names of their parameters."""
+    defaults = defaults_of(signature.entry)
+    arguments = dict(zip(signature.parameters, read_inputs(path, signature).arguments, strict=True))
+    return {
+        name: default
+        for name, default in defaults.items()
+        if all(map(operator.is_, arrays_in(default), arrays_in(arguments[name])))
+    }
 
 
 def _with_dtype(array: Array, dtype: DType) -> Array:

@@ -1,7 +1,7 @@
 """Binding parameters of the entry to constants, and marking those that the caller donates."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,16 +22,49 @@ from tensorglass.passes.trace import Trace
 
 
 def bind(module: Module, options: Options, trace: Trace) -> Module:
-    """Settle the parameters that a call takes. They must all have types by now."""
+    """Settle the parameters that a call takes. They must all have types by now.
+
+    Defaults are bound too, so that they are folded and packed like any weight. A call that overrides some of them runs
+    another compilation, of the module `without_defaults`.
+    """
     entry = module.entry
     if any(is_generic(node.type) for node in entry.parameters):
         raise Error(f"@{entry.name} is generic, so its parameters need types here", entry.location)
     if options.donate:
         module = _with_donations(module, options.donate)
-    if not options.bind:
+    if bound_defaults(module):
+        module = module.with_weights_read()  # into one mapped file, rather than each into memory
+    values = {**bound_defaults(module), **options.bind}
+    if not values:
         return module
-    module = _with_constants(module, options.bind)
+    module = with_constants(module, values)
     return module if is_foreign(module) else check(module, options, trace)
+
+
+def bound_defaults(module: Module) -> dict[str, Any]:
+    """The defaults of the entry that are compiled in as constants, by the names of their parameters.
+
+    If every input has a default, they are a sample call and no weights: binding them would leave no code to run. Nor
+    are any bound in a module with kernels, which have settled how they read their operands.
+    """
+    entry = module.entry
+    with_default = [node for node in entry.parameters if "default" in node.attributes]
+    if len(with_default) == len(entry.parameters) or module.kernels:
+        return {}
+    return {entry.names[node]: node.attributes["default"] for node in with_default}
+
+
+def without_defaults(module: Module, names: Container[str]) -> Module:
+    """The module in which a call must give the named parameters."""
+    entry = module.entry
+    chosen = {node for node in entry.parameters if entry.names[node] in names}
+
+    def required(node: Node) -> Node:
+        if node not in chosen:
+            return node
+        return replace(node, attributes={key: value for key, value in node.attributes.items() if key != "default"})
+
+    return replace(module, functions={**module.functions, entry.name: entry.mapped(required)})
 
 
 def own_copies(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +83,7 @@ def own_copies(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: map_arrays(value, own) for name, value in values.items()}
 
 
-def _with_constants(module: Module, values: Mapping[str, Any]) -> Module:
+def with_constants(module: Module, values: Mapping[str, Any]) -> Module:
     """The named parameters become constants, and the symbolic sizes that they settle become numbers."""
     entry = module.entry
     parameters = {entry.names[node]: node for node in entry.parameters}

@@ -2,7 +2,7 @@
 
 Most programs are one executable. Others are compiled as calls arrive, at up to three levels:
 
-1. An entry with open types has an `Instance` for each set of types.
+1. An entry with open types or defaults has an `Instance` for each set of types, and of defaults that a call overrides.
 2. An imported model with symbolic sizes has a `Version` for some fixed sizes, and one for any.
 3. A model whose shapes depend on data has a `CompiledRegion` between each two graph breaks. A region is valid only
    while its guards hold, so the regions of a version form a tree that grows as calls take new paths.
@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.types import Type, is_generic
 from tensorglass.ir.values import map_arrays
+from tensorglass.passes.bind import bound_defaults, without_defaults
 from tensorglass.runtime.cache import CacheEntry
 from tensorglass.runtime.devices import DEVICES
 from tensorglass.runtime.interpreted import InterpretedCode
@@ -53,7 +54,7 @@ class Execution(NamedTuple):
 
 @dataclass(eq=False)
 class Instance(Variant):
-    """The program at one set of parameter types."""
+    """The program at one set of parameter types, in which the defaults that are not overridden are constants."""
 
     compilation: Compilation
     signature: Signature
@@ -100,15 +101,24 @@ class Dispatcher:
         self.device = DEVICES[backend_for(self.options).device](self.options.threads) if is_native else None
         self._table = VariantTable()
 
-        entry = compilation.stage("checked").entry
+        checked = compilation.stage("checked")
+        entry = checked.entry
         self._open = {entry.names[node]: node for node in entry.parameters if is_generic(node.type)}
-        self.instance = None if self._open else self._instantiate(compilation)
-        """The only one, unless the entry has open types."""
+        self._defaults = frozenset(bound_defaults(checked).keys() - self.options.bind.keys())
         unbound = tuple(node for node in entry.parameters if entry.names[node] not in self.options.bind)
-        self.entry = self.instance.signature.entry if self.instance else replace(entry, parameters=unbound)
+        self._names = [entry.names[node] for node in unbound]
+        self._before_defaults = len(list(takewhile(lambda name: name not in self._defaults, self._names)))
+        """How many inputs a call can give by position without overriding a default."""
+
+        self.instance = None if self._open else self._plain_instance()
+        """The one for calls that override no default, unless it depends on the types of the call."""
+        self._only = None if self._defaults else self.instance
+        self.entry = self._only.signature.entry if self._only else replace(entry, parameters=unbound)
 
     def call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        instance = self.instance or self._instance_for(inputs, named)
+        instance = self._only
+        if not instance:
+            instance, inputs, named = self._instance_for(inputs, named)
         call = instance.signature.call(inputs, named)
         if instance.only and instance.only.code:
             return instance.only.code.run(call)
@@ -116,7 +126,7 @@ class Dispatcher:
 
     def executions(self, inputs: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Execution]:
         """Make a call, and give all the code that ran, the last of which gave the result. Donated inputs stay whole."""
-        instance = self.instance or self._instance_for(inputs, named or {})
+        instance, inputs, named = self._instance_for(inputs, named or {})
         call = instance.signature.call(inputs, named)
         return self._execute(instance, call, _run_on_copies if self.options.donate else _run)
 
@@ -130,17 +140,40 @@ class Dispatcher:
         version = self.instance.only or next(compiled, None) or self._compile_version(self.instance, exact)
         return version.code
 
-    # Types
+    # Types and defaults
 
-    def _instance_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Instance:
-        given = {**self.options.bind, **by_name(self.entry, inputs, named)}
-        types = {node: type_of(name, given[name], node.location) for name, node in self._open.items()}
+    def _plain_instance(self) -> Instance | None:
+        """The instance for calls that override no default, or None if only other calls can work."""
+        try:
+            return self._instantiate(self.compilation)
+        except Error:
+            if not self._defaults:
+                raise
+        # A default may be a mere placeholder, such as a shape of zeros. Any other error is raised again here.
+        self._instance_with({}, self._defaults)
+        return None
 
+    def _instance_for(
+        self, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Instance, Sequence[Any], Mapping[str, Any]]:
+        """The instance for a call, with the inputs by position and by name as its own signature takes them."""
+        may_override = len(inputs) > self._before_defaults or not self._defaults.isdisjoint(named)
+        if self.instance and not (self._defaults and may_override):
+            return self.instance, inputs, named
+        given = by_name(self.entry, inputs, named)
+        values = {**self.options.bind, **given}
+        types = {node: type_of(name, values[name], node.location) for name, node in self._open.items()}
+        overridden = self._defaults.intersection([*self._names[: len(inputs)], *named])
+        left_out = self._defaults - overridden
+        taken = [given[name] for name in self._names if name not in left_out]
+        return self._instance_with(types, overridden), taken, {}
+
+    def _instance_with(self, types: Mapping[Node, Type], overridden: frozenset[str]) -> Instance:
         def compile() -> Instance:
             module = _with_parameter_types(self.compilation.stage("checked"), types)
-            return self._instantiate(Compilation(module, self.options))
+            return self._instantiate(Compilation(without_defaults(module, overridden), self.options))
 
-        return self._table.find(tuple(types.values()), lambda instance: True, compile)
+        return self._table.find((tuple(types.values()), overridden), lambda instance: True, compile)
 
     def _instantiate(self, compilation: Compilation) -> Instance:
         signature = signature_of(compilation)

@@ -56,7 +56,9 @@ class _Report:
     def _run(self) -> tuple[Profile, Dispatcher]:
         root = self._lineage.root
         dispatcher = Dispatcher(root)
-        executions = dispatcher.executions(samples.random_inputs(signature_of(root), self._sizes).arguments)
+        signature = signature_of(root)
+        arguments = samples.random_inputs(signature, self._sizes).arguments
+        executions = dispatcher.executions((), dict(zip(signature.parameters, arguments, strict=True)))
         self._lineage.show([execution.code.compilation for execution in executions])
         self._sizes_by_region = [
             {str(symbol): call.sizes[symbol] for symbol in code.compilation.assembly.symbols}

@@ -123,6 +123,8 @@ class Compilation:
         """The module at the stage `input`, or at one in `PIPELINE`."""
         if name == "input":
             return self.input
+        if name in self._stages:  # calls ask too, and must not wait for the lock
+            return self._stages[name]
         with self._lock, gc_paused():
             module = self.source
             for stage, passes in PIPELINE.items():

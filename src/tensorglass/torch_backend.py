@@ -27,7 +27,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.types import TensorType
 from tensorglass.primitives.context import pick
-from tensorglass.runtime.cpu.routines import address_of
+from tensorglass.runtime.cpu.arrays import address_of
 from tensorglass.runtime.cuda import torch_tensors
 from tensorglass.runtime.cuda.device import placed
 from tensorglass.runtime.outputs import Allocator, output_allocator
@@ -94,7 +94,8 @@ class _CompiledGraph:
 
         self._outputs = reader.read()
         self._views, computed = _views_and_computed(nodes, self._converters)
-        self._permutations = {node: _permutation_back(node) for node in computed}
+        self._results = {node: _result_converter(node) for node in computed}
+        """For each result of the program, the node that it is the value of and the function that converts it."""
         results = [graph.transpose(reader.operand(node), _memory_order(node.meta["val"])) for node in computed]
         if reader.checks:
             results.append(graph.constant(True))  # to carry the checks, since the other results may be empty
@@ -110,7 +111,8 @@ class _CompiledGraph:
         for node, offset in self._assumed_offsets.items():
             if values[node].storage_offset() != offset:
                 raise Error(f"as_strided was compiled for an input at offset {offset}; clone the input")
-        values |= self._draw_random(values)
+        if self._draws:
+            values |= self._draw_random(values)
         with torch_tensors.on_current_stream(self._gpu):
             values |= self._compute(values)
         for node in self._views:
@@ -133,8 +135,8 @@ class _CompiledGraph:
         finally:
             output_allocator.reset(previous)
         arrays = result if isinstance(result, tuple) else [result]
-        pairs = zip(self._permutations.items(), arrays, strict=False)  # a last result may only carry the checks
-        return {node: _to_torch(array, node.meta["val"], order) for (node, order), array in pairs}
+        pairs = zip(self._results.items(), arrays, strict=False)  # a last result may only carry the checks
+        return {node: convert(array) for (node, convert), array in pairs}
 
 
 def _allocator(backend: str, gpu: torch.device | None) -> Allocator | None:
@@ -168,6 +170,8 @@ def _declare_input(reader: Reader, node: fx.Node, example: Any) -> Callable[[Any
     is_static = all(isinstance(size, int) for size in (*example.shape, *example.stride()))
     if is_static:
         return _ViewCache(order).view_of
+    if list(order) == sorted(order):
+        return array_of
     return lambda tensor: array_of(tensor).transpose(order)
 
 
@@ -195,27 +199,25 @@ class _ViewCache:
         self._last = _NO_VIEW
 
 
-def _to_torch(array: Any, example: Any, order: Sequence[int] | None) -> Any:
-    """A result of the program as the number or the tensor that PyTorch expects."""
+def _result_converter(node: fx.Node) -> Callable[[Any], Any]:
+    """The function that turns a result of the program into the number or the tensor that PyTorch expects."""
+    example = node.meta["val"]
     if not isinstance(example, torch.Tensor):
-        return np.asarray(array).item()
-    if torch_tensors.is_on_a_gpu(example):
-        tensor = torch_tensors.tensor_on_gpu(placed(array), example.device)
-    else:
-        tensor = tensor_of(np.asarray(array))
-    if order is None:
-        return tensor
-    return tensor.permute(order).detach()  # autograd would forbid changing a view in place
+        return lambda array: np.asarray(array).item()
+    gpu = torch_tensors.gpu_of([example])
+
+    def stored(array: Any) -> torch.Tensor:
+        return tensor_of(np.asarray(array)) if gpu is None else torch_tensors.tensor_on_gpu(placed(array), gpu)
+
+    order = _memory_order(example)
+    if list(order) == sorted(order):
+        return stored
+    back = storage.inverse(order)
+    return lambda array: stored(array).permute(back).detach()  # autograd would forbid changing a view in place
 
 
 def _memory_order(example: Any) -> tuple[int, ...]:
     return storage.memory_order(example) if isinstance(example, torch.Tensor) else ()
-
-
-def _permutation_back(node: fx.Node) -> tuple[int, ...] | None:
-    """The permutation that takes a result from its memory order to its order of axes, if they differ."""
-    order = _memory_order(node.meta["val"])
-    return None if list(order) == sorted(order) else storage.inverse(order)
 
 
 def _views_and_computed(nodes: Sequence[fx.Node], given: Container[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -111,6 +111,13 @@ def test_sizes_that_keep_coming_get_a_version_of_their_own(compilations):
     assert [str(module.entry.result.type) for module in compilations] == ["f32[2]", "f32[n]", "f32[3]"]
 
 
+def test_the_lengths_that_a_decoder_meets_in_every_text_get_no_version(compilations):
+    program = tg.compile(tg.load(model("(float[n] x) => (y) { y = Neg(x) }")))
+    for length in [*range(2, 66)] * 30:
+        program(floats(length))
+    assert [str(module.entry.result.type) for module in compilations] == ["f32[2]", "f32[n]"]
+
+
 def test_a_size_from_data_gets_a_symbol_in_types():
     assert str(tg.check(tg.load(model(COUNTED))).entry.result.type) == "(f32[size_1], f32[n])"
 

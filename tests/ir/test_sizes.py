@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tensorglass.ir import sizes
 from tensorglass.ir.indexing import flatten, reshape_index
+from tensorglass.ir.size_evaluator import evaluator
 from tensorglass.ir.sizes import Symbol
 
 N = Symbol("n")
@@ -55,6 +56,22 @@ def test_simplifying_keeps_the_value_and_bounds_hold(tree):
         value = evaluate(tree, point)
         assert sizes.substitute(size, point) == value
         assert low <= value <= min(high, sizes.substitute(sizes.greatest(size), point))
+
+
+@given(trees, trees)
+def test_a_compiled_evaluator_agrees_with_plain_integers(a, b):
+    compiled = evaluator([[evaluate(a), evaluate(b)], [], [evaluate(a)], [evaluate(a)]])
+    for point in POINTS:
+        first, second = evaluate(a, point), evaluate(b, point)
+        assert compiled(point) == ((first, second), (), (first,), (first,))
+
+
+def test_a_compiled_evaluator_takes_any_name_a_divisor_of_zero_and_thousands_of_terms():
+    odd = Symbol("); raise SystemExit #")
+    compiled = evaluator([[7 // odd.size, 7 % odd.size, sizes.bit_length(odd.size - 1)]])
+    assert [compiled({odd: value}) for value in (0, 5)] == [((0, 0, 0),), ((1, 2, 3),)]
+    many = {Symbol(f"s{number}"): number for number in range(5000)}
+    assert evaluator([[sizes.total(symbol.size for symbol in many)]])(many) == ((sum(range(5000)),),)
 
 
 @given(trees, trees)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +12,8 @@ from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
-from tensorglass.ir.sizes import Atom, Size, Sizes, value_of
+from tensorglass.ir.size_evaluator import evaluator
+from tensorglass.ir.sizes import Atom, Size, Sizes, product, value_of
 from tensorglass.ir.types import TensorType, Type
 from tensorglass.kernels.memory.arena import Lifetime, lay_out
 
@@ -52,15 +52,29 @@ class RoutineABI:
     steps: Sequence[Any] = ()
     """The host's steps, for a back end whose routines are not native code."""
 
-    def new_outputs(self, known: Sizes) -> list[tuple[list[int], np.dtype[np.generic], int]]:
-        """The shape, the dtype and the length in bytes of each output that a call must allocate."""
-        layouts = []
-        for output in self.outputs:
-            if isinstance(output, TensorType):
-                shape = [value_of(size, known) for size in output.shape]
-                dtype = output.dtype.numpy
-                layouts.append((shape, dtype, math.prod(shape) * dtype.itemsize))
-        return layouts
+    def symbolic_lengths(self) -> list[Size]:
+        """The distinct sizes in bytes, of temporaries and of scratch memory, that depend on the call."""
+        lengths = [*(lifetime.bytes for lifetime in self.temporaries.values()), *self.shared, *self.private]
+        return [length for length in dict.fromkeys(lengths) if not isinstance(length, int)]
+
+
+OutputLayout = tuple[tuple[int, ...], np.dtype[np.generic], int]
+"""The shape, the dtype and the length in bytes of an output."""
+
+
+class NewOutputs:
+    """The outputs that each call of a routine must allocate."""
+
+    def __init__(self, routine: RoutineABI) -> None:
+        types = [output for output in routine.outputs if isinstance(output, TensorType)]
+        self.dtypes = [type.dtype.numpy for type in types]
+        lengths = [product(type.shape) * type.dtype.numpy.itemsize for type in types]
+        self._evaluate = evaluator([lengths, *(type.shape for type in types)])
+
+    def at(self, known: Sizes) -> tuple[list[OutputLayout], int]:
+        """The layout of each at these sizes, and their bytes in all."""
+        lengths, *shapes = self._evaluate(known)
+        return list(zip(shapes, self.dtypes, lengths, strict=True)), sum(lengths)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +119,19 @@ class Arena:
     Kernels run one at a time, so they all use the same scratch memory.
     """
 
-    def __init__(self, routine: RoutineABI, known: Sizes, threads: int) -> None:
-        self.offsets, self.shared_at = lay_out(routine.temporaries, lambda size: value_of(size, known))
-        shared = max((value_of(size, known) for size in routine.shared), default=0)
-        self.private_at = self.shared_at + shared
-        self.private = max((value_of(size, known) for size in routine.private), default=0)
+    def __init__(self, routine: RoutineABI, known: Sizes, threads: int, reserved: Sequence[int] | None = None) -> None:
+        """`reserved` has the bytes to set aside for each of the routine's `symbolic_lengths`, if not just its value."""
+        symbolic = routine.symbolic_lengths()
+        if reserved is None:
+            reserved = [value_of(size, known) for size in symbolic]
+        self.reserved = reserved
+        lengths = dict(zip(symbolic, reserved, strict=True))
+
+        def length_of(size: Size) -> int:
+            return size if isinstance(size, int) else lengths[size]
+
+        self.offsets, self.shared_at = lay_out(routine.temporaries, length_of)
+        self.private_at = self.shared_at + max(map(length_of, routine.shared), default=0)
+        self.private = max(map(length_of, routine.private), default=0)
         copies = threads if routine.is_parallel else 1
         self.bytes = self.private_at + copies * self.private

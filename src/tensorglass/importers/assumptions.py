@@ -1,10 +1,11 @@
 """Speculating on what cannot be proved of symbolic sizes, with a guard for each guess that every call tests."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorglass.ir import sizes
-from tensorglass.ir.sizes import Atom, Size
+from tensorglass.ir.size_evaluator import evaluator
+from tensorglass.ir.sizes import Atom, Size, Sizes
 from tensorglass.tracing.size_oracle import SizeOracle
 
 _USUAL_SIZE = 16
@@ -20,6 +21,25 @@ class Guard(NamedTuple):
     def holds(self, known: Mapping[Atom, int]) -> bool:
         value = sizes.estimate(sizes.substitute(self.difference, known))
         return value == 0 if self.is_equality else value <= 0
+
+
+def guard_test(outcomes: Mapping[Guard, bool], symbols: Sequence[Atom]) -> Callable[[Sizes], bool]:
+    """Compile the test of whether every guard has its outcome, given the values of `symbols`. See `Guard.holds`."""
+    differences = []
+    for guard in outcomes:
+        others = sizes.leaves(guard.difference).difference(symbols)
+        estimates = {other: sizes.estimate(other.size) for other in others}
+        differences.append(sizes.substitute(guard.difference, estimates))
+    evaluate = evaluator([differences])
+    equalities = [guard.is_equality for guard in outcomes]
+    expected = list(outcomes.values())
+
+    def test(known: Sizes) -> bool:
+        (values,) = evaluate(known)
+        pairs = zip(values, equalities, strict=True)
+        return [value == 0 if is_equality else value <= 0 for value, is_equality in pairs] == expected
+
+    return test
 
 
 class Assumptions(SizeOracle):

@@ -157,10 +157,6 @@ class Region:
         """Whether it needs code. It does not if it only asks for the value of an input."""
         return bool(self.outputs) or not self.graph_break
 
-    def guards_hold(self, known: Mapping[Atom, int]) -> bool:
-        """Whether every guard has the speculated outcome for these sizes."""
-        return all(guard.holds(known) == outcome for guard, outcome in self.guards.items())
-
     def resume_key(self, answer: Array) -> Hashable:
         """A key that is equal for answers to the graph break after which the expansion resumes in the same way."""
         assert self.graph_break

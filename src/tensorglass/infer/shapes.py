@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorglass.ir import sizes
+from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
-from tensorglass.ir.sizes import Atom, Size, Sizes, leaves, substitute, value_of
+from tensorglass.ir.size_evaluator import Evaluator, evaluator
+from tensorglass.ir.sizes import Atom, Size, Sizes, leaves, value_of
 from tensorglass.ir.types import TensorType, TupleType, Type, without_layouts
 from tensorglass.primitives.context import Condition
 
@@ -34,12 +36,22 @@ def inputs_in(name: str, type: Type, location: Location | None, module: Module) 
                 yield Input(name, part, location)
 
 
-def verify_conditions(conditions: Iterable[Condition], known: Sizes, explain: Explain = lambda used: []) -> None:
-    """Raise an error if the sizes break a condition that the checker had to leave until run time."""
-    for condition in conditions:
-        if value_of(condition.low, known) > value_of(condition.high, known):
-            notes = explain([condition.low, condition.high])
-            raise Error(f"{condition.node.op} needs {condition.need}", condition.node.location, notes)
+class Conditions:
+    """The conditions on sizes that the checker had to leave until run time."""
+
+    def __init__(self, conditions: Iterable[Condition]) -> None:
+        first_of_each: dict[tuple[Size, Size], Condition] = {}  # each layer of a model repeats the same few
+        for condition in conditions:
+            first_of_each.setdefault((condition.low, condition.high), condition)
+        self._distinct = list(first_of_each.values())
+        self._bounds = evaluator(first_of_each)
+
+    def verify(self, known: Sizes, explain: Explain = lambda used: []) -> None:
+        """Raise an error for the first condition that these sizes break."""
+        for (low, high), condition in zip(self._bounds(known), self._distinct, strict=True):
+            if low > high:
+                notes = explain([condition.low, condition.high])
+                raise Error(f"{condition.node.op} needs {condition.need}", condition.node.location, notes)
 
 
 class SizeSolver:
@@ -75,20 +87,36 @@ class SizeSolver:
                 if symbol not in self.sources:
                     raise Error(f"the size {symbol} cannot be told from the shapes of the inputs", location)
 
-    def solve(self, shapes: Shapes, conditions: Iterable[Condition] = ()) -> Sizes:
+    def solve(self, shapes: Shapes, conditions: Conditions | None = None) -> Sizes:
         """The value of each symbol, given a shape for each input. It is an error if any shape does not fit."""
         known: dict[Atom, int] = {}
-        for symbol, (number, axis) in self.sources.items():
-            size = substitute(self.inputs[number].type.shape[axis], known)
-            intercept = value_of(size, {symbol: 0})
-            slope = value_of(size, {symbol: 1}) - intercept
-            known[symbol] = max(0, (shapes[number][axis] - intercept) // slope)
-        for (name, type, location), shape in zip(self.inputs, shapes, strict=True):
-            if shape != tuple(value_of(size, known) for size in type.shape):
-                cause = f"the input %{name} must be {without_layouts(type)}, but has the shape {list(shape)}"
-                raise Error(cause, location, self.explained(type.shape, known, shapes))
-        verify_conditions(conditions, known, lambda used: self.explained(used, known, shapes))
+        for symbol, number, axis, slope, intercept in self._equations:
+            offset = intercept if isinstance(intercept, int) else value_of(intercept, known)
+            known[symbol] = max(0, (shapes[number][axis] - offset) // slope)
+        expected_shapes = self._shapes(known)
+        if expected_shapes != tuple(shapes):
+            for (name, type, location), shape, expected in zip(self.inputs, shapes, expected_shapes, strict=True):
+                if shape != expected:
+                    cause = f"the input %{name} must be {without_layouts(type)}, but has the shape {list(shape)}"
+                    raise Error(cause, location, self.explained(type.shape, known, shapes))
+        if conditions:
+            conditions.verify(known, lambda used: self.explained(used, known, shapes))
         return known
+
+    @cached_property
+    def _equations(self) -> list[tuple[Atom, int, int, int, Size]]:
+        """Each symbol with its input and its axis, whose extent is `slope * symbol + intercept`, and those two."""
+        equations = []
+        for symbol, (number, axis) in self.sources.items():
+            extent = self.inputs[number].type.shape[axis]
+            slope = sizes.stride(extent, symbol)
+            assert isinstance(slope, int)
+            equations.append((symbol, number, axis, slope, extent - slope * symbol.size))
+        return equations
+
+    @cached_property
+    def _shapes(self) -> Evaluator:
+        return evaluator(input.type.shape for input in self.inputs)
 
     def explained(self, used: Iterable[Size], known: Sizes, shapes: Shapes) -> list[str]:
         """A note for each symbol in some sizes, which names the input that gave it its value."""

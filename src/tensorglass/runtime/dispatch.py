@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorglass.compiler import NATIVE_BACKENDS, Compilation, backend_for
+from tensorglass.importers.assumptions import guard_test
 from tensorglass.importers.context import IMPORT
 from tensorglass.importers.dialects import is_foreign
 from tensorglass.importers.regions import Region, ResumePoint
 from tensorglass.infer.arguments import type_of
 from tensorglass.infer.checker import requirements_of
-from tensorglass.infer.shapes import verify_conditions
+from tensorglass.infer.shapes import Conditions
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
@@ -78,15 +79,16 @@ class CompiledRegion(Variant):
 
     def __init__(self, region: Region, code: Code | None) -> None:
         self.region, self.code = region, code
+        self._guards_hold = guard_test(region.guards, region.symbols)
+        self._conditions = Conditions(code.compilation.trace.conditions if code else ())
         self.sizes = lru_cache(64)(self._sizes)
 
     def _sizes(self, numbers: tuple[int, ...]) -> Sizes | None:
         """The value of each symbol, or None if a guard of the region fails for them."""
         sizes = dict(zip(self.region.symbols, numbers, strict=True))
-        if not self.region.guards_hold(sizes):
+        if not self._guards_hold(sizes):
             return None
-        if self.code:
-            verify_conditions(self.code.compilation.trace.conditions, sizes)
+        self._conditions.verify(sizes)
         return sizes
 
 

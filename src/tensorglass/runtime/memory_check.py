@@ -13,6 +13,11 @@ from tensorglass.system.resources import free_memory
 _MOST_LISTED = 5
 
 
+def is_free(needed: int) -> bool:
+    """Whether `needed` bytes are free."""
+    return needed <= SURELY_FREE or needed <= free_memory()
+
+
 def check_memory(needed: int, allocations: Iterable[Allocation], known: Sizes) -> None:
     """Raise an error if `needed` bytes are not free. The system would grant them, and then kill the process."""
     if needed <= SURELY_FREE:

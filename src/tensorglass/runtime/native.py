@@ -22,7 +22,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.specialisation import specialise_node
-from tensorglass.ir.types import TensorType
+from tensorglass.ir.types import TensorType, TupleType
 from tensorglass.ir.values import arrays_in, as_contiguous, copied
 from tensorglass.kernels.memory.plans import Copy, KernelLaunch
 from tensorglass.primitives import OPS
@@ -55,6 +55,9 @@ class NativeCode:
         self._entry_routine = self._routines.get(compilation.input.entry_name)
         """The routine for the whole program, or None if it needs the driver."""
         self._result = self.executable.result
+        self._gives_flat_tuple = isinstance(self._result, TupleType) and all(
+            isinstance(element, TensorType) for element in self._result.elements
+        )
         parameters = compilation.stage("bound").entry.parameters
         self._takes_tensors = all(isinstance(node.type, TensorType) for node in parameters)
 
@@ -64,7 +67,9 @@ class NativeCode:
             return copied(result)  # the driver may return an input or a constant itself
         inputs = call.arguments if self._takes_tensors else list(arrays_in(tuple(call.arguments)))
         outputs = self._entry_routine.run(inputs, call.sizes)
-        return outputs[0] if isinstance(self._result, TensorType) else assemble(self._result, iter(outputs))
+        if isinstance(self._result, TensorType):
+            return outputs[0]
+        return tuple(outputs) if self._gives_flat_tuple else assemble(self._result, iter(outputs))
 
     def timings(self, call: Call, runs: int) -> list[Timing]:
         """The median over some runs of the time in each launch and each library step."""

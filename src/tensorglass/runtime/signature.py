@@ -1,9 +1,8 @@
 """A program's signature, and the binding of a call's arguments to it: dtypes, shapes and symbolic sizes."""
 
-import operator
 import re
 import secrets
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,20 +11,21 @@ import numpy as np
 
 from tensorglass.importers.dialects import is_foreign
 from tensorglass.infer.arguments import Converter, abridged, call_error
-from tensorglass.infer.shapes import Input, Shapes, SizeSolver, inputs_in
+from tensorglass.infer.shapes import Conditions, Input, Shapes, SizeSolver, inputs_in
 from tensorglass.ir.attributes import map_parts
-from tensorglass.ir.dtypes import Array
+from tensorglass.ir.dtypes import Array, Kind
 from tensorglass.ir.errors import Error, counted
 from tensorglass.ir.loops import symbols_of
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function
 from tensorglass.ir.sizes import Atom, Sizes
 from tensorglass.ir.specialisation import symbols_in
-from tensorglass.ir.types import FunctionType, TupleType, Type
+from tensorglass.ir.types import FunctionType, TensorType, TupleType, Type
 from tensorglass.ir.values import Resident, arrays_in, copied
 from tensorglass.primitives.context import Condition
+from tensorglass.runtime.cpu.arrays import overlapping
 
-_MOST_REMEMBERED = 256
+_MOST_REMEMBERED = 64
 
 
 @dataclass(slots=True)  # every call makes one, and a named tuple takes twice as long
@@ -54,15 +54,22 @@ class Signature:
         self.inputs: list[Input] = []
         for name, node in self.parameters.items():
             self.inputs += inputs_in(name, node.type, node.location, module)
+        self._solver = SizeSolver(self.inputs)
         self.symbols = self._settled_symbols()
-        self._sizes = lru_cache(64)(self._solve)
-        self._fast_path: dict[Hashable, Sizes] = {}
-        """The sizes for each combination of class, dtype, shape and flags that has needed no conversion."""
+        self._conditions = Conditions(conditions)
+        self._sizes_of_parts = lru_cache(64)(self._solve_parts)
+        tensors = (node.type for node in self.entry.parameters if isinstance(node.type, TensorType))
+        types = [type for type in tensors if type.dtype.kind in Kind.DATA]
+        self._takes_tensors = len(types) == len(self.parameters)
+        self._dtypes = [type.dtype.numpy for type in types]
+        self._ranks = [type.rank for type in types]
+        self._solved: dict[tuple[tuple[int, ...], ...], Sizes] = {}
+        """If all parameters are tensors, the sizes for the shapes of recent calls."""
         self._donated = {at for at, node in enumerate(self.entry.parameters) if node.attributes.get("donated")}
 
     def _settled_symbols(self) -> list[Atom]:
         """The symbolic sizes that the shapes of the inputs give. It is an error if the program uses any other."""
-        solver = SizeSolver(self.inputs)
+        solver = self._solver
         reached = self.module.pruned()
         if not is_foreign(reached):  # the sizes in an imported model may depend on data
             for function in reached.functions.values():
@@ -83,60 +90,93 @@ class Signature:
     def call(self, positional: Sequence[Any], named: Mapping[str, Any] | None = None) -> Call:
         """Check and convert the arguments of a call, and solve for its symbolic sizes.
 
-        Every call of a program comes through here. Arrays like those of an earlier call cost one dictionary lookup.
+        Every call of a program comes through here. Plain arrays of recent shapes cost one dictionary lookup.
         """
         if named or len(positional) != len(self.parameters):
-            given = by_name(self.entry, positional, named or {})
-            positional = [given[name] for name in self.parameters]
-        try:
-            key: Any = tuple([(type(x), x.dtype, x.shape, x.flags.num) for x in positional])
-        except AttributeError:  # not all are arrays
-            key = None
-        sizes = self._fast_path.get(key)
-        call = self._converted(positional, key) if sizes is None else Call(positional, sizes)
+            positional = self._by_position(positional, named or {})
+        plain_shapes = tuple(
+            [
+                x.shape
+                for x, dtype in zip(positional, self._dtypes)  # noqa: B905, since a keyword is slow
+                if type(x) is np.ndarray and x.dtype == dtype and x.flags.c_contiguous
+            ]
+        )
+        sizes = self._solved.get(plain_shapes)  # which are too few to be found, if any argument needs converting
+        if sizes is not None:
+            call = Call(positional, sizes)
+        elif not self._takes_tensors:
+            call = self._call_with_parts(positional)
+        elif list(map(len, plain_shapes)) == self._ranks:
+            call = Call(positional, self._solve(plain_shapes))
+        else:
+            call = self._call_with_conversions(positional)
         return self._safe_to_overwrite(call) if self._donated else call
 
-    def _converted(self, given: Sequence[Any], key: Hashable) -> Call:
-        """The slow path of `call`. If it finds nothing to convert, calls with the same key skip it from now on."""
+    def _by_position(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """An argument for each parameter, in order."""
+        others = list(self.parameters)[len(positional) :]
+        if named and named.keys() == set(others):
+            return [*positional, *map(named.__getitem__, others)]
+        given = by_name(self.entry, positional, named)
+        return [given[name] for name in self.parameters]
+
+    def _call_with_conversions(self, given: Sequence[Any]) -> Call:
+        """The call for tensor parameters of which some are not given as plain arrays. Only those are converted."""
+        converter = Converter(self.module)
+        arguments = []
+        for (name, node), x, dtype, rank in zip(self.parameters.items(), given, self._dtypes, self._ranks, strict=True):
+            is_plain = type(x) is np.ndarray and x.dtype == dtype and x.flags.c_contiguous and x.ndim == rank
+            arguments.append(x if is_plain else converter.value(name, node, x))
+        shapes = tuple([argument.shape for argument in arguments])
+        sizes = self._solved.get(shapes)
+        return Call(arguments, self._solve(shapes) if sizes is None else sizes)
+
+    def _solve(self, shapes: tuple[tuple[int, ...], ...]) -> Sizes:
+        """Solve for the sizes that the shapes of all the tensor parameters give, and remember them."""
+        sizes = self._solver.solve(shapes, self._conditions)
+        if len(self._solved) >= _MOST_REMEMBERED:
+            self._solved = {}
+        self._solved[shapes] = sizes
+        return sizes
+
+    def _call_with_parts(self, given: Sequence[Any]) -> Call:
+        """The call for parameters that include tuples or algebraic data, whose tensors must first be found."""
         converter = Converter(self.module)
         arguments = [
             converter.value(name, parameter, value)
             for (name, parameter), value in zip(self.parameters.items(), given, strict=True)
         ]
-        call = Call(arguments, self._sizes(tuple(converter.found)))
-        if key is not None and all(map(operator.is_, arguments, given)):
-            if len(self._fast_path) > _MOST_REMEMBERED:
-                self._fast_path = {}
-            self._fast_path[key] = call.sizes
-        return call
+        return Call(arguments, self._sizes_of_parts(tuple(converter.found)))
 
     def _safe_to_overwrite(self, call: Call) -> Call:
         """The call with a copy of each donated array that is read-only, or that aliases another input."""
-        arrays = list(arrays_in(tuple(call.arguments)))
+        arrays = call.arguments if self._takes_tensors else list(arrays_in(tuple(call.arguments)))
+        aliased = overlapping([array for array in arrays if isinstance(array, np.ndarray)])
 
         def own(array: Array | Resident) -> Array | Resident:
-            if isinstance(array, Resident):
-                return array.copy() if sum(map(array.overlaps, arrays)) > 1 else array
-            aliases = sum(np.may_share_memory(array, other) for other in arrays if isinstance(other, np.ndarray))
-            return array.copy() if aliases > 1 or not array.flags.writeable else array  # one alias is itself
+            if isinstance(array, np.ndarray):
+                return array.copy() if id(array) in aliased or not array.flags.writeable else array
+            return array.copy() if sum(map(array.overlaps, arrays)) > 1 else array  # one alias is itself
 
         arguments = list(call.arguments)
         for position in self._donated:
-            arguments[position] = map_parts(arguments[position], own)
+            argument = arguments[position]
+            arguments[position] = own(argument) if self._takes_tensors else map_parts(argument, own)
         return Call(arguments, call.sizes)
 
-    def _solve(self, found: tuple[tuple[Input, tuple[int, ...]], ...]) -> Sizes:
+    def _solve_parts(self, found: tuple[tuple[Input, tuple[int, ...]], ...]) -> Sizes:
         shapes: Shapes = [shape for _, shape in found]
-        solver = SizeSolver([input for input, _ in found])
+        inputs = [input for input, _ in found]
+        solver = self._solver if inputs == self.inputs else SizeSolver(inputs)
         solver.need_settled((symbol.size for symbol in self.symbols), self.entry.location)  # data may be empty
-        return solver.solve(shapes, self.conditions)
+        return solver.solve(shapes, self._conditions)
 
     def explained(self, error: Error, call: Call, from_data: Sizes) -> Error:
         """The error with a note for each symbolic size that it mentions, which says where its value came from."""
         words = re.findall(r"\w+", error.message)
         shapes = [array.shape for array in arrays_in(tuple(call.arguments))]
         mentioned = [symbol.size for symbol in call.sizes if str(symbol) in words]
-        notes = SizeSolver(self.inputs).explained(mentioned, call.sizes, shapes)
+        notes = self._solver.explained(mentioned, call.sizes, shapes)
         for symbol, value in from_data.items():
             if str(symbol) in words and symbol not in call.sizes:
                 notes.append(f"{symbol} is {value}, from a value in the data")

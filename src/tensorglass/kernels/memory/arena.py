@@ -11,6 +11,7 @@ from tensorglass.kernels.memory.plans import Action, Plan, Slot, Switch, WhileLo
 
 ALIGNMENT = 64
 """A cache line, and the widest vector."""
+_LEAST_HEADROOM = 4096
 
 _Region = tuple[int, int]
 """The start and the end of some bytes of the arena."""
@@ -27,6 +28,11 @@ class Lifetime(NamedTuple):
 def aligned(size: Size) -> Size:
     """Round a number of bytes up to the alignment."""
     return sizes.ceiling_divide(size, ALIGNMENT) * ALIGNMENT
+
+
+def with_headroom(length: int) -> int:
+    """The bytes to reserve for a buffer that has outgrown its place, so that it can go on growing for many calls."""
+    return -(-(length + max(length // 4, _LEAST_HEADROOM)) // ALIGNMENT) * ALIGNMENT
 
 
 def timeline(plan: Plan) -> tuple[dict[Slot, tuple[int, int]], list[Action]]:

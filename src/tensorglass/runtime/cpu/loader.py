@@ -9,7 +9,8 @@ from tensorglass.codegen.llvm.toolchain import Library
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.values import as_contiguous
-from tensorglass.runtime.cpu.routines import LoadedRoutine, empty
+from tensorglass.runtime.cpu.arrays import empty
+from tensorglass.runtime.cpu.routines import LoadedRoutine
 from tensorglass.runtime.loader import Loader, Routine
 from tensorglass.system.memory import on_huge_pages
 

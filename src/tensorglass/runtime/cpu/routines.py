@@ -4,68 +4,68 @@ A tiny call takes a few microseconds, most of them in `LoadedRoutine.run`, so me
 """
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from typing import Any
+import operator
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
 from tensorglass.codegen.cpu.frames import Word
-from tensorglass.codegen.executables import Arena, Executable, RoutineABI
+from tensorglass.codegen.executables import Arena, Executable, NewOutputs, OutputLayout, RoutineABI
 from tensorglass.codegen.llvm.toolchain import Library
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
+from tensorglass.ir.size_evaluator import evaluator
 from tensorglass.ir.sizes import Sizes
-from tensorglass.kernels.memory.arena import ALIGNMENT
+from tensorglass.kernels.memory.arena import with_headroom
+from tensorglass.runtime.cpu.arrays import ResultPool, address_of, addresses_of, empty
 from tensorglass.runtime.cpu.threads import MAIN_THREAD, borrow_team, give_back
-from tensorglass.runtime.memory_check import check_memory
+from tensorglass.runtime.memory_check import check_memory, is_free
 from tensorglass.runtime.outputs import Allocator, output_allocator
 
-_WORTH_ALIGNING = 4096
 _MOST_OVERSIZE = 4
 """How many times larger than needed an arena may be and still be reused."""
+_NEGLIGIBLE_BYTES = 1 << 20
+_NO_MEMORY = np.empty(0, np.uint8)
 _TEAM, _SPREAD, _PROFILE, _FAULT = map(int, (Word.TEAM, Word.SPREAD, Word.PROFILE, Word.FAULT))  # enums are slow
-_DATA_POINTER = object.__basicsize__
-"""The offset of an array's data pointer, which in NumPy's C interface is the first field after the header."""
-_word_at = ctypes.c_int64.from_address
-
-
-def address_of(array: Array) -> int:
-    """The address of an array's data. `array.ctypes.data` takes ten times as long."""
-    return _word_at(id(array) + _DATA_POINTER).value
-
-
-def empty(shape: Sequence[int], dtype: np.dtype[np.generic], length: int) -> Array:
-    """An uninitialised array of `length` bytes. A large one starts on a cache line, so that no vector straddles two."""
-    if length < _WORTH_ALIGNING:
-        return np.empty(shape, dtype)
-    memory = np.empty(length + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+_FIRST_SYMBOL = len(Word)
 
 
 class Workspace:
-    """The arena and the frame for calls with certain sizes, which serve one call at a time.
+    """The frame, the arena and the pool of results that serve one call at a time, and outlast changes of sizes."""
 
-    It reuses the `spare` arena of an earlier workspace if that is about the right size, since fresh pages are slow.
-    """
+    def __init__(self, words: int, outputs: int) -> None:
+        self.frame = (ctypes.c_int64 * words)()
+        self.address = ctypes.addressof(self.frame)
+        self.results = ResultPool(outputs)
+        self.known: Sizes | None = None
+        """The sizes that the frame and `outputs` are for."""
+        self.outputs: Sequence[OutputLayout] = ()
+        self.arena: Arena | None = None
+        self.memory: Array = _NO_MEMORY
 
-    def __init__(self, abi: RoutineABI, first_slot: int, known: Sizes, threads: int, spare: Array | None) -> None:
-        self.known = known
-        self.outputs = abi.new_outputs(known)
-        arena = Arena(abi, known, threads)
-        output_bytes = sum(length for _, _, length in self.outputs)
-        if spare is not None and arena.bytes <= spare.size <= _MOST_OVERSIZE * arena.bytes:
-            check_memory(output_bytes, abi.allocations, known)
-            self.memory = spare
-        else:
-            check_memory(arena.bytes + output_bytes, abi.allocations, known)
+    def has_room_for(self, lengths: Sequence[int]) -> bool:
+        """Whether the arena's layout serves buffers of these symbolic lengths, without wasting much memory."""
+        if self.arena is None or not all(map(operator.le, lengths, self.arena.reserved)):
+            return False
+        return sum(self.arena.reserved) <= _MOST_OVERSIZE * sum(lengths) + _NEGLIGIBLE_BYTES
+
+    def has_memory_for(self, arena: Arena) -> bool:
+        """Whether the memory is about the right size for another layout. Keeping it spares page faults."""
+        return arena.bytes <= self.memory.size <= _MOST_OVERSIZE * arena.bytes
+
+    def place(self, arena: Arena, first_slot: int) -> None:
+        """Take on a layout, and write its addresses into the frame."""
+        if not self.has_memory_for(arena):
+            self.memory = _NO_MEMORY  # so that the old and the new never exist at once
             self.memory = empty([arena.bytes], np.dtype(np.uint8), arena.bytes)
-        frame = self.frame = (ctypes.c_int64 * (first_slot + abi.slots))()
-        self.address = ctypes.addressof(frame)
+        self.arena = arena
+        frame = self.frame
         base = address_of(self.memory)
         frame[Word.SHARED] = base + arena.shared_at
         frame[Word.PRIVATE] = base + arena.private_at
         frame[Word.PRIVATE_BYTES] = arena.private
-        frame[Word.MAIN_THREAD] = ctypes.addressof(MAIN_THREAD)
         for slot, offset in arena.offsets.items():
             frame[first_slot + slot] = base + offset
 
@@ -87,10 +87,12 @@ class LoadedRoutine:
         self._threads = threads
         self._constants = constants
         self._native = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(library.address(abi.name))  # releases the GIL
-        self._first_slot = len(Word) + len(executable.symbols)
+        self._first_slot = _FIRST_SYMBOL + len(executable.symbols)
         """The word of the frame that has the address of slot 0."""
         self._donations = [(position, output) for position, output in enumerate(abi.outputs) if isinstance(output, int)]
         """The position of each output that is computed in place, with that of its input."""
+        self._new_outputs = NewOutputs(abi)
+        self._evaluate = evaluator([[symbol.size for symbol in executable.symbols], abi.symbolic_lengths()])
         self._idle: list[Workspace] = []
 
     def run(
@@ -98,12 +100,14 @@ class LoadedRoutine:
     ) -> list[Array]:
         """Compute the outputs, in arrays from `allocate` if that is given. See `Routine.run`."""
         workspace = self.workspace(known)
-        allocate = allocate or output_allocator.get() or empty
-        outputs = [allocate(*output) for output in workspace.outputs]
-        addresses: list[Any] = [*map(address_of, inputs), *map(address_of, outputs)]
+        allocate = allocate or output_allocator.get()
+        if allocate is None:
+            outputs = workspace.results.allocate(workspace.outputs)
+        else:
+            outputs = [allocate(*output) for output in workspace.outputs]
         frame = workspace.frame
-        first = self._first_slot
-        frame[first : first + len(addresses)] = addresses
+        addresses = addresses_of([*inputs, *outputs])
+        _word_writer(len(addresses))(frame, 8 * self._first_slot, *addresses)
         frame[_PROFILE] = 0 if profile is None else address_of(profile)
         if not self._abi.is_parallel:
             is_interrupted = self._native(workspace.address)
@@ -124,20 +128,51 @@ class LoadedRoutine:
         return outputs
 
     def workspace(self, known: Sizes) -> Workspace:
-        """Take an idle workspace, or make one. One for other sizes is replaced, so arenas do not pile up."""
+        """Take an idle workspace or make one, and fit it to these sizes. So arenas do not pile up."""
         try:
             workspace = self._idle.pop()
         except IndexError:
-            spare = None
-        else:
-            if workspace.known is known or workspace.known == known:
-                return workspace
-            spare = workspace.memory
-        workspace = Workspace(self._abi, self._first_slot, known, self._threads, spare)
-        workspace.frame[len(Word) : self._first_slot] = [known[symbol] for symbol in self._executable.symbols]
+            workspace = self._new_workspace()
+        if workspace.known is not known:
+            self._resize(workspace, known)
+        return workspace
+
+    def _new_workspace(self) -> Workspace:
+        workspace = Workspace(self._first_slot + self._abi.slots, len(self._new_outputs.dtypes))
+        workspace.frame[Word.MAIN_THREAD] = ctypes.addressof(MAIN_THREAD)
         for slot, array in self._constants.items():
             workspace.frame[self._first_slot + slot] = address_of(array)
         return workspace
+
+    def _resize(self, workspace: Workspace, known: Sizes) -> None:
+        """Fit a workspace to a call's sizes. Its arena is laid out again only if that has no room for them."""
+        if workspace.known == known:
+            return
+        symbols, lengths = self._evaluate(known)
+        workspace.outputs, output_bytes = self._new_outputs.at(known)
+        if workspace.has_room_for(lengths):
+            check_memory(output_bytes, self._abi.allocations, known)
+        else:
+            arena = self._lay_out(workspace, known, lengths, output_bytes)
+            arena_bytes = 0 if workspace.has_memory_for(arena) else arena.bytes
+            check_memory(arena_bytes + output_bytes, self._abi.allocations, known)
+            workspace.place(arena, self._first_slot)
+        _word_writer(len(symbols))(workspace.frame, 8 * _FIRST_SYMBOL, *symbols)
+        workspace.known = known
+
+    def _lay_out(self, workspace: Workspace, known: Sizes, lengths: Sequence[int], output_bytes: int) -> Arena:
+        """A layout for buffers of these lengths. Once sizes have varied it has headroom, if memory allows."""
+        if workspace.arena is not None:
+            roomy = Arena(self._abi, known, self._threads, list(map(with_headroom, lengths)))
+            if is_free(roomy.bytes + output_bytes):
+                return roomy
+        return Arena(self._abi, known, self._threads, lengths)
+
+
+@cache
+def _word_writer(count: int) -> Callable[..., None]:
+    """A function that writes this many words to a buffer, at an offset. Assigning a slice takes thrice as long."""
+    return struct.Struct(f"{count}q").pack_into
 
 
 def _raise_interruption(frame: ctypes.Array[ctypes.c_int64]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorglass.codegen.cuda.cublas import Gemm
 from tensorglass.codegen.cuda.kernels import BufferSource, EntryPoint
 from tensorglass.codegen.cuda.steps import GraphLaunch, HostBranch, HostCheck, HostLaunch, HostLoop, HostStep
-from tensorglass.codegen.executables import Arena, Executable, RoutineABI
+from tensorglass.codegen.executables import Arena, Executable, NewOutputs, RoutineABI
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Sizes, value_of
@@ -55,6 +55,7 @@ class DeviceRoutine:
         self.executable = executable
         self.kernels = kernels
         self.constants = constants
+        self.new_outputs = NewOutputs(abi)
         self._idle: dict[Hashable, _DeviceWorkspace] = {}
 
     def run(self, inputs: Sequence[Any], known: Sizes, profile: Array | None = None) -> list[DeviceArray]:
@@ -78,7 +79,7 @@ class DeviceRoutine:
         return [arguments[output] if isinstance(output, int) else next(new) for output in self.abi.outputs]
 
     def _out_of_memory(self, known: Sizes) -> Error:
-        output_bytes = sum(length for _, _, length in self.abi.new_outputs(known))
+        _, output_bytes = self.new_outputs.at(known)
         needed = Arena(self.abi, known, 1).bytes + output_bytes
         return out_of_memory(needed, "the GPU has less", self.abi.allocations, known)
 
@@ -97,7 +98,7 @@ class _DeviceWorkspace:
     def __init__(self, routine: DeviceRoutine, known: Sizes) -> None:
         abi = routine.abi
         self.known = known
-        self.outputs = abi.new_outputs(known)
+        self.outputs, _ = routine.new_outputs.at(known)
         self._steps = abi.steps
         self._kernels = routine.kernels
         self._executable = routine.executable

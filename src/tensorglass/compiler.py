@@ -30,6 +30,7 @@ from tensorglass.passes.checking import check, dce
 from tensorglass.passes.composites import decompose_where
 from tensorglass.passes.cse import cse
 from tensorglass.passes.fusion.outline import outline_fusions
+from tensorglass.passes.grow_in_place import grow_in_place
 from tensorglass.passes.importing import import_ops, import_region, prepare_model
 from tensorglass.passes.inline import inline
 from tensorglass.passes.legalize import legalize
@@ -95,7 +96,7 @@ PIPELINE: Mapping[str, Sequence[Pass]] = {
     "legal": [your_rules, legalize, refuse_unsupported, inline_for_rules, your_rules, legalize, refuse_unsupported],
     "inlined": [inline, keep_conditions],
     "simplified": [cse, simplify, cse, recognise_composites],
-    "lowered": [decompose, select_ops, canonicalize, cse, adapt, cse, licm],
+    "lowered": [decompose, select_ops, canonicalize, cse, adapt, cse, licm, grow_in_place],
     "fused": [fuse],
     "kernels": [lower],
 }

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
+from tensorglass.ir.growth import Growth
 from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.size_evaluator import evaluator
@@ -106,6 +107,8 @@ class Executable:
     symbols: Sequence[Atom]
     faults: Sequence[Error]
     """The error for each number that the code may store in `FAULT`, counting from 1."""
+    growths: Sequence[Growth] = ()
+    """The donated inputs that the code takes and returns as buffers with room."""
 
     def error(self, fault: int) -> Error:
         """A fresh error to raise for a number in `FAULT`."""

@@ -13,7 +13,7 @@ that fails one has the region expanded again from the same resume point, with it
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -36,6 +36,8 @@ from tensorglass.tracing.templates import adopt_enclosed
 
 _LEAST_SENTINEL = 2**62
 """An integer of this magnitude or more means "to the end", as the bound of a slice, and is no size."""
+_UPDATES = ("scatter", "dynamic-update-slice")
+"""The ops that can give their result in the memory of their first operand."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,8 @@ class ResumePoint:
     """The primitives whose values a call has by now: the parameters, and the outputs of earlier regions."""
     answers: tuple[Array, ...] = ()
     """The answers to the graph breaks of the first remaining node, which may have several."""
+    donated: frozenset[Node] = frozenset()
+    """Those of `stored` that lie in the memory of a donated input, which the last region to read one may overwrite."""
 
     @staticmethod
     def start(module: Module) -> ResumePoint:
@@ -66,7 +70,8 @@ class ResumePoint:
         context = Context(module, Assumptions())
         context.origins.update(values)
         context.value_of.update({node: (node,) for node in parameters})
-        return ResumePoint(context, values, walk.needed(module.entry, context), frozenset(parameters))
+        donated = frozenset(node for node in parameters if node.attributes.get("donated"))
+        return ResumePoint(context, values, walk.needed(module.entry, context), frozenset(parameters), (), donated)
 
     def speculate(self) -> Region | None:
         """The next region by speculation alone, or None if it takes the sizes of an actual call."""
@@ -87,19 +92,21 @@ class ResumePoint:
             except GraphBreak as graph_break:
                 roll_back()
                 answers = self.answers if position == 0 else ()
-                here = ResumePoint(context, values, self.remaining[position:], self.stored, answers)
+                here = ResumePoint(context, values, self.remaining[position:], self.stored, answers, self.donated)
                 return here._region_ending_at(graph_break)
             except Error as error:
                 if hints is None and context.assume.made:
                     raise SpeculationFailed(*error.args) from None
                 raise
-        return self._region(context, values[module.entry.result], is_last=True)
+        return self._region(context, values[module.entry.result], self.donated, is_last=True)
 
     def _region_ending_at(self, graph_break: GraphBreak) -> Region:
         self.context.claim(graph_break.node, self.remaining[0])
         outputs = self._live_out(graph_break.node)
-        region = self._region(self.context, graph.apply("tuple", *outputs), is_last=False)
-        resume_point = replace(self, stored=self.stored.union(outputs))
+        stored = self.stored.union(outputs)
+        updates = self._updates_in_place(outputs, stored)
+        region = self._region(self.context, graph.apply("tuple", *outputs), set(updates.values()), is_last=False)
+        resume_point = replace(self, stored=stored, donated=self.donated.union(updates))
         return replace(region, outputs=outputs, graph_break=graph_break, resume_point=resume_point)
 
     def _live_out(self, answer: Node) -> list[Node]:
@@ -112,18 +119,38 @@ class ResumePoint:
         storable = {node for node in computed if isinstance(node.type, TensorType) and not is_static(node)}
 
         # Later regions read the live foreign values, and whatever is behind those that are not computed yet.
-        foreign_uses = [self.context.module.entry.result, *_operands_of(self.remaining)]
-        live = [self.values[node] for node in foreign_uses if node in self.values]
+        live = self._live()
         deferred = post_order(live, storable | self.stored)
         needed_later = [node for node in (*live, *_operands_of(deferred)) if node in storable]
         return [node for node in dict.fromkeys([answer, *needed_later]) if node in computed]
 
-    def _region(self, context: Context, result: Node, is_last: bool) -> Region:
+    def _live(self) -> list[Node]:
+        """The primitives that are the values of the foreign nodes which are still to be read."""
+        foreign_uses = [self.context.module.entry.result, *_operands_of(self.remaining)]
+        return [self.values[node] for node in foreign_uses if node in self.values]
+
+    def _updates_in_place(self, outputs: Sequence[Node], stored: frozenset[Node]) -> dict[Node, Node]:
+        """Each of a region's outputs that updates a donated value which no later region reads, with that value."""
+        if not self.donated:
+            return {}
+        live = self._live()
+        opaque = stored - self.context.unrounded  # later ops look through the others, and compute them again
+        read_later = {*live, *_operands_of(post_order(live, opaque))}
+        updates = {}
+        for output in outputs:
+            target = output
+            while target not in self.stored and target.op in _UPDATES:
+                target = target.operands[0]
+            if target in self.donated and target not in read_later:
+                updates[output] = target
+        return updates
+
+    def _region(self, context: Context, result: Node, donated: Container[Node], is_last: bool) -> Region:
         used = {result, *_operands_of(post_order([result], self.stored))}
         if is_last:  # so that a lone region is called as the whole model is
             used.update(context.module.entry.parameters)
         inputs = [node for node in context.origins if node in self.stored and node in used]
-        module = _module_of(context, inputs, result, is_last)
+        module = _module_of(context, inputs, result, donated, is_last)
         return Region(module, inputs, list(context.symbols), context.assume.made, tuple(context.merges))
 
 
@@ -203,13 +230,17 @@ class _SizeForm(NamedTuple):
         return _SizeForm(-1 if value < 0 else 1, 0)
 
 
-def _module_of(context: Context, inputs: Sequence[Node], result: Node, is_last: bool) -> Module:
-    """The module whose entry computes the primitive `result` from the values of `inputs`."""
+def _module_of(
+    context: Context, inputs: Sequence[Node], result: Node, donated: Container[Node], is_last: bool
+) -> Module:
+    """The module whose entry computes the primitive `result` from the values of `inputs`. Some may be donated."""
     parameters: dict[Node, Node] = {}
     for number, node in enumerate(inputs):
         new = context.stamp(node, parameter(number, node.type))
-        if is_last and node.op == "parameter":  # only then is nothing else going to read a donated input
+        if is_last and node.op == "parameter":
             new = replace(new, attributes={**node.attributes, **new.attributes})
+        if node in donated:
+            new = replace(new, attributes={**new.attributes, "donated": True})
         parameters[node] = new
 
     module = context.module
@@ -276,7 +307,7 @@ class Overview:
             first = unexpanded[0]
             cause = f"what {first.op} does depends on the inputs, so this program is compiled when it is called"
             raise Error(cause, first.location)
-        module = _module_of(context, entry.parameters, self._values[entry.result], is_last=True)
+        module = _module_of(context, entry.parameters, self._values[entry.result], (), is_last=True)
         return Region(module, entry.parameters, context.symbols, context.assume.made, context.merges)
 
 

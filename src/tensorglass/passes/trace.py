@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from tensorglass.ir.growth import Growth
 from tensorglass.ir.merges import Merge, Merging
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
@@ -63,6 +64,8 @@ class Trace:
         """For each edge, whether it was fused, or why not."""
         self.schedules: Mapping[str, Any] = {}
         """The `KernelSchedule` of each kernel that the compiler made."""
+        self.growths: Sequence[Growth] = ()
+        """The donated inputs that have become buffers with room, which changes how the entry is called."""
         self._outputs: Mapping[str, Module] = {}
         self._running = ""
         self._rule_run: RuleRun | None = None

@@ -42,7 +42,6 @@ from tensorglass.runtime.specialization import FixedSizes, SizePolicy, nothing_f
 from tensorglass.runtime.variants import Variant, VariantTable
 
 Code = NativeCode | InterpretedCode
-_Run = Callable[[Code, Call], Any]
 
 
 class Execution(NamedTuple):
@@ -51,6 +50,9 @@ class Execution(NamedTuple):
     code: Code
     call: Call
     result: Any
+
+
+_Run = Callable[[Code, Call], Execution]
 
 
 @dataclass(eq=False)
@@ -122,6 +124,8 @@ class Dispatcher:
         if not instance:
             instance, inputs, named = self._instance_for(inputs, named)
         call = instance.signature.call(inputs, named)
+        if instance.signature.donated:
+            return self._execute(instance, call, _run_donating)[-1].result
         if instance.only and instance.only.code:
             return instance.only.code.run(call)
         return self._execute(instance, call, _run)[-1].result
@@ -130,7 +134,7 @@ class Dispatcher:
         """Make a call, and give all the code that ran, the last of which gave the result. Donated inputs stay whole."""
         instance, inputs, named = self._instance_for(inputs, named or {})
         call = instance.signature.call(inputs, named)
-        return self._execute(instance, call, _run_on_copies if self.options.donate else _run)
+        return self._execute(instance, call, _run_on_copies if instance.signature.donated else _run)
 
     def code_at(self, sizes: Sizes) -> Code | None:
         """The code of the version for just these sizes, unless the types or the data of a call decide that too."""
@@ -192,12 +196,16 @@ class Dispatcher:
         version = instance.only or self._version_for(instance, call.sizes)
         try:
             return list(self._run_version(instance, version, call, run))
-        except Error:
+        except Error as error:
             if version.code or all(size is None for size in version.fixed):
                 raise
+            failure = error
         # The general version can say which sizes are to blame.
         general = self._version(instance, nothing_fixed(len(version.fixed)))
-        return list(self._run_version(instance, general, call, run))
+        executions = list(self._run_version(instance, general, call, run))
+        if run is _run_donating:  # the first attempt may have overwritten an input
+            raise failure
+        return executions
 
     def _version_for(self, instance: Instance, sizes: Sizes) -> Version:
         exact = tuple(sizes[symbol] for symbol in instance.signature.symbols)
@@ -240,7 +248,7 @@ class Dispatcher:
 
     def _run_version(self, instance: Instance, version: Version, call: Call, run: _Run) -> Iterator[Execution]:
         if version.code:
-            yield Execution(version.code, call, run(version.code, call))
+            yield run(version.code, call)
             return
         assert version.start
         parameters = version.compilation.stage("bound").entry.parameters
@@ -260,8 +268,9 @@ class Dispatcher:
             region, result = current.region, ()
             if current.code:
                 own_call = Call([values[node] for node in region.inputs], sizes)
-                result = run(current.code, own_call)
-                yield Execution(current.code, own_call, result)
+                execution = run(current.code, own_call)
+                result = execution.result
+                yield execution
             if not region.graph_break:
                 return
             values.update(zip(region.outputs, result, strict=True))
@@ -298,6 +307,7 @@ class Dispatcher:
         with compilation.blaming("codegen"):
             if not executable:
                 executable = compilation.assembly.executable(self.options.target)
+                executable = replace(executable, growths=compilation.trace.growths)
                 if entry and module.entry_name in executable.routines:  # or else the driver needs the graphs
                     entry.write(executable)
             return NativeCode(self.device.load(executable), compilation)
@@ -318,12 +328,19 @@ def signature_of(compilation: Compilation) -> Signature:
     return Signature(legal, compilation.trace.conditions)
 
 
-def _run(code: Code, call: Call) -> Any:
-    return code.run(call)
+def _run(code: Code, call: Call) -> Execution:
+    return Execution(code, call, code.run(call))
 
 
-def _run_on_copies(code: Code, call: Call) -> Any:
-    return code.run(call.copy())
+def _run_donating(code: Code, call: Call) -> Execution:
+    own_call = code.growing.enter(call)
+    return Execution(code, own_call, code.growing.leave(code.run(own_call), own_call.sizes))
+
+
+def _run_on_copies(code: Code, call: Call) -> Execution:
+    """Run code that may overwrite its inputs, and keep a call that it can run again."""
+    own_call = code.growing.enter(call.copy())
+    return Execution(code, own_call, code.growing.leave(code.run(own_call.copy()), own_call.sizes))
 
 
 def _with_parameter_types(module: Module, types: Mapping[Node, Type]) -> Module:

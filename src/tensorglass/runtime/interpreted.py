@@ -8,6 +8,7 @@ from tensorglass.interpreter.graphs import Interpreter
 from tensorglass.ir.sizes import value_of
 from tensorglass.ir.types import TensorType
 from tensorglass.ir.values import copied
+from tensorglass.runtime.growth import GrowingInputs
 from tensorglass.runtime.memory_check import check_memory
 from tensorglass.runtime.signature import Call
 
@@ -21,6 +22,7 @@ class InterpretedCode:
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
         self._module = compilation.stage("legal")
+        self.growing = GrowingInputs((), self._module.entry.result.type)
 
     def run(self, call: Call) -> Any:
         self._check_memory(call)

@@ -28,6 +28,7 @@ from tensorglass.kernels.memory.plans import Copy, KernelLaunch
 from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import Category
+from tensorglass.runtime.growth import GrowingInputs
 from tensorglass.runtime.loader import Loader, Routine
 from tensorglass.runtime.signature import Call, assemble
 
@@ -58,6 +59,7 @@ class NativeCode:
         self._gives_flat_tuple = isinstance(self._result, TupleType) and all(
             isinstance(element, TensorType) for element in self._result.elements
         )
+        self.growing = GrowingInputs(self.executable.growths, self._result)
         parameters = compilation.stage("bound").entry.parameters
         self._takes_tensors = all(isinstance(node.type, TensorType) for node in parameters)
 

@@ -21,9 +21,10 @@ from tensorglass.ir.nodes import Function
 from tensorglass.ir.sizes import Atom, Sizes
 from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.types import FunctionType, TensorType, TupleType, Type
-from tensorglass.ir.values import Resident, arrays_in, copied
+from tensorglass.ir.values import Resident, arrays_in, copied, map_arrays
 from tensorglass.primitives.context import Condition
 from tensorglass.runtime.cpu.arrays import overlapping
+from tensorglass.runtime.cpu.buffers import is_in_buffer
 
 _MOST_REMEMBERED = 64
 
@@ -33,7 +34,10 @@ class Call:
     """The arguments of one call, once they are known to fit."""
 
     arguments: Sequence[Any]
-    """One for each parameter, with every array in the plain layout that native code reads."""
+    """One for each parameter, with every array in the plain layout that native code reads.
+
+    Only a program with donated inputs may also get views of buffers, which `GrowingInputs` takes care of.
+    """
     sizes: Sizes
 
     def copy(self) -> "Call":
@@ -65,7 +69,9 @@ class Signature:
         self._ranks = [type.rank for type in types]
         self._solved: dict[tuple[tuple[int, ...], ...], Sizes] = {}
         """If all parameters are tensors, the sizes for the shapes of recent calls."""
-        self._donated = {at for at, node in enumerate(self.entry.parameters) if node.attributes.get("donated")}
+        self.donated = [at for at, node in enumerate(self.entry.parameters) if node.attributes.get("donated")]
+        self._stays_view = is_in_buffer if self.donated else lambda value: False
+        """Whether an argument is passed on as it is, since only the code that runs can tell if it may append to it."""
 
     def _settled_symbols(self) -> list[Atom]:
         """The symbolic sizes that the shapes of the inputs give. It is an error if the program uses any other."""
@@ -98,7 +104,7 @@ class Signature:
             [
                 x.shape
                 for x, dtype in zip(positional, self._dtypes)  # noqa: B905, since a keyword is slow
-                if type(x) is np.ndarray and x.dtype == dtype and x.flags.c_contiguous
+                if type(x) is np.ndarray and x.dtype == dtype and (x.flags.c_contiguous or self._stays_view(x))
             ]
         )
         sizes = self._solved.get(plain_shapes)  # which are too few to be found, if any argument needs converting
@@ -110,7 +116,16 @@ class Signature:
             call = Call(positional, self._solve(plain_shapes))
         else:
             call = self._call_with_conversions(positional)
-        return self._safe_to_overwrite(call) if self._donated else call
+        return self._safe_to_overwrite(call) if self.donated else call
+
+    def _converted(self, converter: Converter, name: str, value: Any) -> Any:
+        """One argument as the code takes it. A view of a buffer stays one only if it is the whole argument."""
+        parameter = self.parameters[name]
+        if self._stays_view(value) and isinstance(parameter.type, TensorType):
+            converter.value(name, parameter, np.ndarray(value.shape, value.dtype))  # the checks, without a copy
+            return value
+        converted = converter.value(name, parameter, value)
+        return map_arrays(converted, lambda x: x.copy() if is_in_buffer(x) else x) if self.donated else converted
 
     def _by_position(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """An argument for each parameter, in order."""
@@ -124,9 +139,9 @@ class Signature:
         """The call for tensor parameters of which some are not given as plain arrays. Only those are converted."""
         converter = Converter(self.module)
         arguments = []
-        for (name, node), x, dtype, rank in zip(self.parameters.items(), given, self._dtypes, self._ranks, strict=True):
+        for name, x, dtype, rank in zip(self.parameters, given, self._dtypes, self._ranks, strict=True):
             is_plain = type(x) is np.ndarray and x.dtype == dtype and x.flags.c_contiguous and x.ndim == rank
-            arguments.append(x if is_plain else converter.value(name, node, x))
+            arguments.append(x if is_plain else self._converted(converter, name, x))
         shapes = tuple([argument.shape for argument in arguments])
         sizes = self._solved.get(shapes)
         return Call(arguments, self._solve(shapes) if sizes is None else sizes)
@@ -142,14 +157,14 @@ class Signature:
     def _call_with_parts(self, given: Sequence[Any]) -> Call:
         """The call for parameters that include tuples or algebraic data, whose tensors must first be found."""
         converter = Converter(self.module)
-        arguments = [
-            converter.value(name, parameter, value)
-            for (name, parameter), value in zip(self.parameters.items(), given, strict=True)
-        ]
+        arguments = [self._converted(converter, *pair) for pair in zip(self.parameters, given, strict=True)]
         return Call(arguments, self._sizes_of_parts(tuple(converter.found)))
 
     def _safe_to_overwrite(self, call: Call) -> Call:
         """The call with a copy of each donated array that is read-only, or that aliases another input."""
+        positions = [position for position in self.donated if not is_in_buffer(call.arguments[position])]
+        if not positions:
+            return call
         arrays = call.arguments if self._takes_tensors else list(arrays_in(tuple(call.arguments)))
         aliased = overlapping([array for array in arrays if isinstance(array, np.ndarray)])
 
@@ -159,7 +174,7 @@ class Signature:
             return array.copy() if sum(map(array.overlaps, arrays)) > 1 else array  # one alias is itself
 
         arguments = list(call.arguments)
-        for position in self._donated:
+        for position in positions:
             argument = arguments[position]
             arguments[position] = own(argument) if self._takes_tensors else map_parts(argument, own)
         return Call(arguments, call.sizes)

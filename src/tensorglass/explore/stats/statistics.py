@@ -19,6 +19,7 @@ from tensorglass.explore.stats.run_counts import RunCounts
 from tensorglass.explore.stats.xla_ops import attribute_text, collective_kind
 from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.ir.errors import Error, counted
+from tensorglass.ir.growth import capacity_for
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.specialisation import symbols_in
@@ -128,6 +129,8 @@ def survey_of(compilation: Compilation, sizes: Mapping[str, int]) -> "Survey":
     of_inputs = {str(symbol) for node in compilation.input.entry.parameters for symbol in symbols_in(node.type)}
     fixed = of_inputs - set(map(str, assembly.symbols))
     still_open = {name: size for name, size in sizes.items() if name not in fixed}
+    for growth in compilation.trace.growths:
+        still_open[str(growth.capacity)] = capacity_for(Ruler(sizes).size(growth.after))
     return Survey(compilation.stage("fused"), still_open, compilation)
 
 

@@ -6,9 +6,9 @@ computes a result directly in its destination when it can, and otherwise copies.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ from tensorglass.ir.attributes import parts_of
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.loops import Buffer, Kernel, symbols_of
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nodes import Function, Node
+from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.sizes import estimate, total
 from tensorglass.ir.types import TensorType, TupleType, tensors_in
 from tensorglass.passes.fusion.roots import MOST_GROWTH
@@ -126,6 +126,8 @@ def plan(module: Module, function: Function | None = None, trusted: Container[st
     donated = set()
     if entry is module.entry:
         donated = {slot for slot in inputs if slot.origin.attributes.get("donated")}
+    if donated:
+        entry = _with_readers_first(entry, module)
     planner = _Planner(module, trusted, entry, inputs, donated)
     outputs = _slots_for(entry.result)
     for slot in donated.intersection(planner.results):
@@ -180,6 +182,33 @@ def _values(function: Function, module: Module) -> dict[Node, list[_Value]]:
             case _:
                 values[node] = fresh
     return values
+
+
+def _with_readers_first(function: Function, module: Module) -> Function:
+    """The function in an order in which a launch that updates a value follows its other readers, where it can.
+
+    The update is then the value's last use, and needs no copy.
+    """
+    values = _values(function, module)
+    readers: defaultdict[_Value, list[Node]] = defaultdict(list)
+    for node in function.nodes:
+        if node.op in STEPS:
+            for operand in node.operands:
+                for value in values[operand]:
+                    readers[value].append(node)
+
+    order: dict[Node, None] = {}
+    for node in function.nodes:
+        if node.op == "launch" and node not in order:
+            kernel: Kernel = OpContext(node, module)["kernel"]
+            given = [value for operand in node.operands for value in values[operand]]
+            updated = compress(given, (buffer in kernel.outputs for buffer in kernel.inputs))
+            others = [reader for value in updated for reader in readers[value] if reader is not node]
+            earlier = dict.fromkeys(post_order(others, order))
+            if node not in earlier:
+                order.update(earlier)
+        order[node] = None
+    return replace(function, nodes=tuple(order))
 
 
 def _invariant_state(body: Function, module: Module) -> list[bool]:

@@ -193,18 +193,35 @@ def _both_or_neither(first: Traced | None, second: Traced | None, names: str) ->
 
 
 def _updated_cache(past: Traced | None, new: Traced, positions: Traced, capacity: Size) -> Traced:
-    """A cache that has the past up to the first of each sequence's positions, `new` at those, and then zeros."""
+    """A cache that has the past up to the first of each sequence's positions, and `new` at those.
+
+    The unused rows after them are zeros, but stay as they are in a donated cache. ONNX Runtime does likewise, when the
+    past and the present share a buffer.
+    """
     tracer = new.tracer
     batch, heads, length, features = new.shape
     if past is None:
         cache = tracer.full([batch, heads, capacity, features], 0, new.dtype)
     else:
-        past = need_shape(past, [batch, heads, past.shape[2], features], "the past")
-        padded = past.pad([(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
-        # Unused rows may hold anything, and a NaN among the values would survive its weight of 0.
-        is_past = tracer.iota([capacity, 1]) < positions.slice(1, 0, 1).unsqueeze(2, 3)
-        cache = select(is_past, padded, 0)
-    return indexing.scatter(cache, [0, 2], [tracer.iota([batch, length]), positions], new.move(2, 1))
+        cache = need_shape(past, [batch, heads, past.shape[2], features], "the past")
+        missing = capacity - past.shape[2]
+        if not _is_donated(past):
+            padded = cache.pad([(0, 0), (0, 0), (0, missing), (0, 0)])
+            cache = _zeroed_from(padded, positions.slice(1, 0, 1))
+        elif missing != 0:
+            cache = concatenate([cache, tracer.full([batch, heads, missing, features], 0, past.dtype)], 2)
+    rows = new.move(2, 1).to(cache.dtype)
+    return indexing.scatter(cache, [0, 2], [tracer.iota([batch, length]), positions], rows)
+
+
+def _is_donated(past: Traced | None) -> bool:
+    return past is not None and past.node.op == "parameter" and bool(past.node.attributes.get("donated"))
+
+
+def _zeroed_from(cache: Traced, ends: Traced) -> Traced:
+    """A cache with zeros from each sequence's end on. `ends` has the shape [batch, 1]."""
+    is_used = cache.tracer.iota([cache.shape[2], 1]) < ends.unsqueeze(2, 3)
+    return select(is_used, cache, 0)
 
 
 @contrib(
@@ -218,6 +235,7 @@ def _updated_cache(past: Traced | None, new: Traced, positions: Traced, capacity
         "kv_cache_bit_width": 0,
     },
     refused_inputs=["k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"],
+    caches=[3, 4],
 )
 def _group_query_attention(
     query: Traced,
@@ -274,6 +292,9 @@ def _group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = tracer.full([num_heads], 0, query.dtype)
     keys, values = key.slice(2, 0, total), value.slice(2, 0, total)
+    if _is_donated(past_value) and total != length:  # or else every row is new
+        # Unused rows may hold anything. The mask hides their keys, but a NaN value would survive its weight of 0.
+        values = _zeroed_from(values, ends.maximum(length))
     output = attend(
         query, keys, values, scale=scale, softcap=softcap, bias=attention_bias, visible=visible, sinks=head_sink
     )

@@ -1,7 +1,7 @@
 """Defining a contrib op. The package onnx has no schema for it, so the signature of its definition serves as one.
 
 Positional parameters are the inputs, and those of the type `Traced | None` may be left out. Keyword-only parameters
-are the attributes, with their types and defaults. A definition never sees f16, which is held in f32.
+are the attributes, with their types and defaults. A definition sees f16 only in a cache, and all else is held in f32.
 """
 
 import inspect
@@ -37,6 +37,8 @@ class ContribOp:
     """The attributes of which just one value is supported, and which the definition does not get."""
     refused_inputs: Sequence[str]
     """The names of the op's last inputs, which are not supported."""
+    caches: Sequence[int]
+    """The positions of the inputs that stay f16, since the op only adds to them and returns them."""
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -45,7 +47,10 @@ class ContribOp:
     def __call__(self, context: Context, node: Node, operands: list[Any]) -> Any:
         attributes = self._checked_attributes(node.attributes)
         inputs = self._checked_inputs(operands)
-        results = self.expand(*half_precision.widened_operands(inputs), **attributes)
+        held = half_precision.widened_operands(inputs)
+        for position in self.caches:
+            held[position] = half_precision.rounded(inputs[position])
+        results = self.expand(*held, **attributes)
         results = [results] if isinstance(results, Traced) else list(results)
         output_count = node.attributes.get("outputs", 1)
         if len(results) < output_count:
@@ -115,13 +120,14 @@ def contrib(
     statistics: Sequence[int] = (),
     only: Mapping[str, Any] | None = None,
     refused_inputs: Sequence[str] = (),
+    caches: Sequence[int] = (),
 ) -> Callable[[Expand], Expand]:
     """Register a definition, with the fields of `ContribOp`. A name without a dot is in ONNX Runtime's domain."""
 
     def define(expand: Expand) -> Expand:
         full_name = name if "." in name else f"{DOMAIN}.{name}"
         assert full_name not in CONTRIB_OPS, f"{name} is defined twice"
-        CONTRIB_OPS[full_name] = ContribOp(expand, typed_like, statistics, only or {}, refused_inputs)
+        CONTRIB_OPS[full_name] = ContribOp(expand, typed_like, statistics, only or {}, refused_inputs, caches)
         return expand
 
     return define

@@ -3,6 +3,7 @@
 Weights are inputs like any other and are read at each call, so they can never be stale.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
@@ -128,7 +129,8 @@ class _CompiledGraph:
         return {node: draw(known) for node, draw in self._draws.items()}
 
     def _compute(self, values: _Values) -> _Values:
-        arguments = [convert(values[node]) for node, convert in self._converters.items()]
+        """The program's results, given the values of the placeholders and then of the draws, as its parameters are."""
+        arguments = list(map(operator.call, self._converters.values(), values.values()))
         previous = output_allocator.set(self._allocate)
         try:
             result = self.program(*arguments)

@@ -47,6 +47,7 @@ def dtype_of(dtype: torch.dtype) -> DType:
 class _TensorMemory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     """A buffer that starts at a tensor's first element and keeps the tensor alive. Its length is only nominal."""
 
+    __slots__ = ("tensor",)
     tensor: torch.Tensor
 
 
@@ -78,7 +79,8 @@ def allocate_array(shape: Sequence[int], dtype: np.dtype[np.generic], length: in
     """An uninitialised array of `length` bytes in PyTorch's memory, of which `tensor_of` makes no copy."""
     if not length or dtype not in FROM_NUMPY:
         return np.empty(shape, dtype)
-    return _array_over(torch.empty(shape, dtype=FROM_NUMPY[dtype], device=_CPU), dtype, shape)
+    tensor = torch.empty(size=shape, dtype=FROM_NUMPY[dtype], device=_CPU)  # by keyword, it is parsed sooner
+    return _array_over(tensor, dtype, shape)
 
 
 def tensor_of(array: Array) -> torch.Tensor:

@@ -26,7 +26,8 @@ from tensorglass.primitives.context import Condition
 from tensorglass.runtime.cpu.arrays import overlapping
 from tensorglass.runtime.cpu.buffers import is_in_buffer
 
-_MOST_REMEMBERED = 64
+_MOST_REMEMBERED = 512
+"""How many shapes of recent calls are kept. A growing heap would set off the garbage collector, which is slow."""
 
 
 @dataclass(slots=True)  # every call makes one, and a named tuple takes twice as long
@@ -149,7 +150,7 @@ class Signature:
     def _solve(self, shapes: tuple[tuple[int, ...], ...]) -> Sizes:
         """Solve for the sizes that the shapes of all the tensor parameters give, and remember them."""
         sizes = self._solver.solve(shapes, self._conditions)
-        if len(self._solved) >= _MOST_REMEMBERED:
+        if len(self._solved) * len(shapes) >= _MOST_REMEMBERED:
             self._solved = {}
         self._solved[shapes] = sizes
         return sizes

@@ -23,13 +23,15 @@ class Step(torch.nn.Module):
 
 
 def empty_cache(config, length=0):
-    shape = 1, config.n_head, length, config.n_embd // config.n_head
-    return [torch.zeros(shape) for _ in range(2 * config.n_layer)]
+    """The keys and the values of each layer. Where heads are grouped, each group has one of each."""
+    groups = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    shape = 1, groups, length, config.hidden_size // config.num_attention_heads
+    return [torch.zeros(shape) for _ in range(2 * config.num_hidden_layers)]
 
 
 def exported(model):
     """With the number of new tokens and the length of the cache both symbolic."""
-    new, old = (torch.export.Dim(name, max=model.config.n_positions // 2) for name in ("new", "old"))
+    new, old = (torch.export.Dim(name, max=model.config.max_position_embeddings // 2) for name in ("new", "old"))
     tokens, cache = torch.zeros((1, 3), dtype=torch.int64), empty_cache(model.config, 5)
     return torch.export.export(Step(model).eval(), (tokens, cache), dynamic_shapes=({1: new}, [{2: old}] * len(cache)))
 

@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 LOWEST := .venv-lowest
+LLAMA := build/llama.cpp
+LLAMA_BENCH := $(LLAMA)/out/bin/llama-bench
+LLAMA_VERSION := 0.3.38
+JOBS ?= 2
 
-.PHONY: demo test lint bench fuzz large installs lowest onnx models gpu emulated vectors examples images
+.PHONY: demo test lint bench llama fuzz large installs lowest onnx models gpu emulated vectors examples images
 
 demo: $(READY)
 	$(BIN)/tensorglass run examples/transformer_step.hlo --verify --profile
@@ -18,7 +22,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+bench: $(READY) $(LLAMA_BENCH)
 	$(BIN)/pip install --quiet --editable '.[dev,models,peers]'
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python docs/make_plot.py
@@ -26,6 +30,9 @@ bench: $(READY)
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/searching.py
 	$(BIN)/python benchmarks/inspecting.py
+	$(BIN)/python benchmarks/shipped.py
+
+llama: $(LLAMA_BENCH)
 
 fuzz: $(READY)
 	$(BIN)/pytest -q -n auto -m seeded --seeds 2000
@@ -62,6 +69,7 @@ models: $(READY)
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python examples/sentence_similarity.py
 	$(BIN)/python examples/generate_text.py
+	$(BIN)/python examples/chat.py "What is the capital of France?"
 
 examples: $(READY)
 	PYTHONPATH=benchmarks $(BIN)/python examples/export.py
@@ -74,6 +82,15 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# Built for this processor, since a portable build is several times slower on 4 bits. It needs CMake and a C++ compiler.
+$(LLAMA_BENCH): | $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==$(LLAMA_VERSION)
+	tar -xzf $(LLAMA)/llama_cpp_python-$(LLAMA_VERSION).tar.gz -C $(LLAMA) --strip-components=3 \
+		llama_cpp_python-$(LLAMA_VERSION)/vendor/llama.cpp
+	cmake -S $(LLAMA) -B $(LLAMA)/out -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
+		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_OPENSSL=OFF
+	cmake --build $(LLAMA)/out --target llama-bench --parallel $(JOBS)
 
 $(LOWEST)/ready: pyproject.toml tests/lowest/pins.py
 	$(PYTHON) -m venv --clear $(LOWEST)

@@ -1,7 +1,9 @@
-"""Each engine at its best ordinary settings in f32. A function here prepares one, and returns a call of it."""
+"""Each engine at its best ordinary settings. A function here prepares one, and returns a call of it."""
 
 import importlib
+import time
 
+import numpy as np
 from racing import THREADS
 
 
@@ -36,15 +38,22 @@ def fixed_sizes(path, inputs):
     return {dimension.dim_param: size for dimension, size in pairs if dimension.dim_param}
 
 
-@needs("onnxruntime")
-def onnx_runtime(path, inputs, sizes):
+def _session(path, sizes, exact_sums=False):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(path, options)
+    if exact_sums:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(path, options)
+
+
+@needs("onnxruntime")
+def onnx_runtime(path, inputs, sizes, exact_sums=False):
+    """With `exact_sums`, it avoids the 8-bit products whose sums saturate on x86 without VNNI."""
+    session = _session(path, sizes, exact_sums)
     return lambda: session.run(None, inputs)
 
 
@@ -71,6 +80,80 @@ def torch_compile(name, backend):
     model, inputs = MODELS[name], [torch.from_numpy(x) for x in MODELS[name].inputs[0].values()]
     compiled = torch.compile(model.torch(), backend=backend, dynamic=False)
     return lambda: [compiled(*inputs)]
+
+
+def empty_cache(path):
+    """A decoder's keys and values before its first token, by name."""
+    import onnx
+
+    caches = onnx.load(path, load_external_data=False).graph.input[1:]
+    shapes = {x.name: [dimension.dim_value for dimension in x.type.tensor_type.shape.dim] for x in caches}
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+
+class _Decoding:
+    """Reads a prompt once. Each call then decodes the same tokens after it, and gives the scores of every step.
+
+    The tokens are given, not chosen, so that engines whose scores differ slightly still do the same work.
+    """
+
+    def __init__(self, step, cache, prompt, tokens):
+        self._step, self._tokens = step, tokens
+        scores, *self._cache = step(prompt, *cache.values())
+        self._scores = np.empty((tokens.size, scores.size), np.float32)
+
+    def __call__(self):
+        cache, self.token_seconds = self._cache, []
+        for position, token in enumerate(self._tokens.reshape(-1, 1, 1)):
+            start = time.perf_counter()
+            self._scores[position], *cache = self._step(token, *cache)
+            self.token_seconds.append(time.perf_counter() - start)
+        return [self._scores]
+
+
+def ours_decoding(path, cache, prompt, tokens):
+    import tensorglass as tg
+
+    return _Decoding(tg.compile(tg.load(path), threads=THREADS), cache, prompt, tokens)
+
+
+def onnx_runtime_decoding(path, cache, prompt, tokens):
+    session, names = _session(path, {}), ["tokens", *cache]
+    return _Decoding(lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True))), cache, prompt, tokens)
+
+
+def torch_generate(repository, dtype, backend, prompt, tokens):
+    """`generate()` of transformers, in eager mode if there is no back end. It is held to the given tokens."""
+    import torch
+    import transformers
+
+    torch.set_num_threads(THREADS)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=getattr(torch, dtype))
+    if backend:
+        model.forward = torch.compile(model.forward, backend=backend)
+    arrivals = []
+
+    def next_token(_, so_far):
+        arrivals.append(time.perf_counter())
+        return [int(tokens[0, len(so_far) - prompt.size])]
+
+    def call():
+        arrivals.clear()
+        outcome = model.generate(
+            torch.from_numpy(prompt),
+            attention_mask=torch.ones(prompt.shape, dtype=torch.int64),
+            max_new_tokens=tokens.size,
+            do_sample=False,
+            prefix_allowed_tokens_fn=next_token,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        call.token_seconds = np.diff(arrivals).tolist()
+        return [torch.cat(outcome.logits).float()]
+
+    return call
 
 
 def _lowered(name):

@@ -1,7 +1,6 @@
 """tensorglass beside its peers. Name sections or rows to measure only those. `docs/performance.md` has the method."""
 
 import json
-import re
 import statistics
 import sys
 import tempfile
@@ -13,16 +12,12 @@ from functools import cache
 import engines
 import numpy as np
 from pretrained import EXPORTS, MODELS, one_token
-from racing import THREADS, Engine, race
+from racing import THREADS, Engine, race, wanted
 
 # Each engine's process imports this file again, so it must not import an engine itself.
 RESULTS = EXPORTS.parent / "speed.json"
 STARTS = 3
 rows = []
-
-
-def wanted(section, name=""):
-    return all(re.search(word, f"{section} {name}", re.IGNORECASE) for word in sys.argv[1:])
 
 
 @cache

@@ -159,6 +159,8 @@ def _outcome_lines(ours: reasons.Outcome) -> Iterator[str]:
     yield from _unlisted(ours.kernels, "kernel")
     if not ours.kernels:
         yield f"    kernel: none, since {ours.fate}"
+    if ours.no_attention:
+        yield f"    attention: {ours.no_attention}"
 
 
 def _role_of(kernel: Mapping[str, object]) -> str:

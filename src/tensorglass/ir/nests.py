@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tensorglass.ir.caching import cached_property
-from tensorglass.ir.loops import Buffer, nodes_in
+from tensorglass.ir.loops import Buffer, loop_variable, nodes_in
 from tensorglass.ir.nodes import Node, post_order
-from tensorglass.ir.sizes import Size, Symbol
+from tensorglass.ir.sizes import Size, Symbol, estimate, leaves
 
 
 class Role(StrEnum):
@@ -45,6 +45,17 @@ class Axis:
     def extent(self) -> Size:
         assert self.symbol.extent is not None
         return self.symbol.extent
+
+    @property
+    def longest(self) -> Size:
+        """The extent or, if that varies with a loop further out, as a tile's does, a bound that does not."""
+        varies = any(isinstance(leaf, Symbol) and leaf.extent is not None for leaf in leaves(self.extent))
+        return loop_variable(self.name, self.extent).extent or 0 if varies else self.extent
+
+    @property
+    def usual_extent(self) -> int:
+        """An estimate for heuristics."""
+        return estimate(self.longest)
 
 
 @dataclass(frozen=True)
@@ -112,6 +123,19 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
+class Sweep:
+    """A serial loop around some consecutive nests, as attention has over its tiles of keys.
+
+    The indices and the extents of those nests may depend on its variable.
+    """
+
+    variable: Symbol
+    nests: range
+    condition: Node | None = None
+    """An iteration is skipped where this is false."""
+
+
+@dataclass(frozen=True, eq=False)
 class Algorithm:
     """A kernel before scheduling: its buffers, and the nests that run one after another."""
 
@@ -123,3 +147,5 @@ class Algorithm:
     nests: tuple[Nest, ...]
     row: Axis | None = None
     """An outer axis that all nests share. If there is one, they run a row at a time, and a temporary holds one row."""
+    sweep: Sweep | None = None
+    """A further loop, inside the row, that some of the nests share."""

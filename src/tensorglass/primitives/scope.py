@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tensorglass.ir import dtypes
 from tensorglass.ir.dtypes import DType
 from tensorglass.ir.indexing import flatten
 from tensorglass.ir.loops import Buffer, load
-from tensorglass.ir.nests import Axis, Fold, Nest, Role, Write
+from tensorglass.ir.nests import Axis, Fold, Nest, Role, Sweep, Write
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Index, Size, Symbol
 from tensorglass.ir.types import TensorType
@@ -25,6 +26,9 @@ class Draft:
     def __init__(self) -> None:
         self.nests: list[Nest] = []
         self.temporaries: list[Buffer] = []
+        self.row: Axis | None = None
+        """An outer axis that all the nests share."""
+        self.swept: Sweep | None = None
         self._counts: Counter[str] = Counter()
 
     def name(self, prefix: str) -> str:
@@ -36,13 +40,28 @@ class Draft:
         self.temporaries.append(Buffer(name, TensorType(dtype, tuple(shape))))
         return self.temporaries[-1]
 
+    def run_by_rows(self, rows: Size) -> Size:
+        """Have all the nests run a row at a time, with temporaries for one row. Returns the row's variable."""
+        self.row = Axis(Symbol("row", rows), Role.FREE)
+        return self.row.symbol.size
+
+    @contextmanager
+    def sweep(self, count: Size, condition: Callable[[Size], Scalar | None]) -> Iterator[Size]:
+        """Repeat the nests that are added in this block, in each iteration that meets the condition."""
+        variable = Symbol("sweep", count)
+        first = len(self.nests)
+        is_run = condition(0 if count == 1 else variable.size)
+        yield 0 if count == 1 else variable.size
+        if count != 1 or is_run:
+            self.swept = Sweep(variable, range(first, len(self.nests)), is_run.node if is_run else None)
+
 
 class NestBuilder:
     """A loop nest under construction. As a context manager, it joins the draft when the block ends."""
 
-    def __init__(self, draft: Draft, axes: Sequence[Axis] = ()) -> None:
+    def __init__(self, draft: Draft) -> None:
         self.draft = draft
-        self._axes = list(axes)
+        self._axes = [draft.row] if draft.row else []
         self._writes: list[Write] = []
         self._fold: Fold | None = None
 

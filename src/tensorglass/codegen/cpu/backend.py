@@ -15,6 +15,7 @@ from tensorglass.kernels.schedule.schedules import KernelSchedule
 from tensorglass.kernels.schedule.steps import Parallelize
 from tensorglass.matching.rules import Rule
 from tensorglass.passes.rules import narrow_products
+from tensorglass.passes.rules.attention.tiling import attention_rule
 from tensorglass.passes.rules.packing import packing_rule
 
 
@@ -27,7 +28,7 @@ class Cpu(Backend):
         return host()
 
     def early_rules(self) -> Sequence[Rule]:
-        return narrow_products.RULES
+        return [*narrow_products.RULES, attention_rule(self.target)]
 
     def rules_for(self, module: Module) -> Sequence[Rule]:
         return [packing_rule(module, self.target)]

@@ -29,6 +29,10 @@ class Cuda(Backend):
     def usual_target() -> Target:
         return gpu()
 
+    def keeps_whole(self, composite: Node) -> bool:
+        # The tiles of attention suit the caches of a CPU, and cuBLAS is better at its products.
+        return composite.op != "attention" and super().keeps_whole(composite)
+
     def rules_for(self, module: Module) -> Sequence[Rule]:
         nodes = [node for function in module.functions.values() for node in function.nodes]
         left = (node for node in reversed(nodes) if OPS[node.op].category is Category.LIBRARY)

@@ -108,6 +108,14 @@ class Descent:
             if not node.origin or node.origin in present:  # a composite keeps the nodes that it was recognised from
                 continue
             self.dropped_by[node.origin] = rule
-            does_work = node.op not in OPS or OPS[node.op].weight > 0
+            does_work = node.op not in OPS or OPS[node.op].weight > 0 or OPS[node.op].decompose is not None
             if firing.built and does_work:
-                self._add_merge(Merge(node, firing.after, Merging.ABSORBED, rule, reason))
+                self._add_merge(Merge(node, _worker_of(firing), Merging.ABSORBED, rule, reason))
+
+
+def _worker_of(firing: Firing) -> Node:
+    """The new node that does a rule's work, without any that only give its result the old shape and dtype."""
+    node = firing.after
+    while node.op in ("reshape", "transpose", "convert") and node.operands[0] in firing.built:
+        (node,) = node.operands
+    return node

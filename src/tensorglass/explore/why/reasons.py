@@ -8,18 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorglass.explore.lineage.descent import is_number
 from tensorglass.explore.lineage.lineage import Lineage
 from tensorglass.explore.lineage.locating import locate
 from tensorglass.explore.lineage.placements import Crossing, Placement
 from tensorglass.explore.measures import Ruler
 from tensorglass.explore.stats.costs import PASSES_ON, callees_of
 from tensorglass.formats.hlo.source_map import scope_of
-from tensorglass.ir.errors import Error
+from tensorglass.ir.errors import Error, Refusal
 from tensorglass.ir.merges import Merge, Merging
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.matching.phrases import shown
 from tensorglass.passes.control_flow import control_functions
+from tensorglass.passes.rules.attention.recognition import NO_SOFTMAX, attention_ending_in, products_after
 
 _NEEDS_NO_KERNEL = {
     "parameter": "it is a parameter",
@@ -42,6 +44,8 @@ class Outcome:
     became: list[dict[str, str]]
     kernels: list[dict[str, object]]
     fate: str
+    no_attention: str | None = None
+    """If the node is in what looks like an attention, but was not recognised as one: why not."""
 
 
 @dataclass
@@ -170,7 +174,21 @@ def _outcome(lineage: Lineage, node: Node) -> Outcome:
     merges = lineage.merges_of(node)
     became = list(map(_step_of, merges))
     fate = "it is computed in a kernel" if kernels else _fate(lineage, node)
-    return Outcome(lineage.rules_of(node), became, kernels, fate)
+    return Outcome(lineage.rules_of(node), became, kernels, fate, _why_no_attention(lineage, node))
+
+
+def _why_no_attention(lineage: Lineage, node: Node) -> str | None:
+    """Ask the recogniser again, about each product that may end an attention which the node is in."""
+    origins = {descendant.origin for descendant in lineage.descendants(node)}
+    for module in lineage.modules_at("simplified"):
+        for function in control_functions(module):
+            users = function.users.__getitem__
+            starts = (each for each in function.nodes if each.origin in origins and not is_number(each))
+            for product in (product for start in starts for product in products_after(start, users)):
+                outcome = attention_ending_in(product, module, users)
+                if isinstance(outcome, Refusal) and outcome is not NO_SOFTMAX:
+                    return f"%{product.name} is not in an attention kernel, since {outcome}"
+    return None
 
 
 def _fate(lineage: Lineage, node: Node) -> str:

@@ -72,7 +72,8 @@ class CpuTiling:
             return [], self.outer, self.blocks
         free = list(takewhile(lambda axis: axis.role is Role.FREE, self.outer))
         ordered = self.outer[len(free) :]
-        is_unbalanced = points(free) < 3 * threads and points(free) % threads != 0
+        # Each task of a parallel reduction has accumulators of its own, so there must be a known few.
+        is_unbalanced = are_static(free) and points(free) < 3 * threads and points(free) % threads != 0
         is_uninterruptible = points(free) == 1 and cost > 2 * _LARGEST_TASK
         if self.blocks and (is_unbalanced or is_uninterruptible):  # then the reduction is parallel too
             parallel, blocks = scheduler.tile(self.blocks, points(free + self.blocks) * task / cost)

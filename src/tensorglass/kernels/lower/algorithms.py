@@ -7,9 +7,9 @@ from tensorglass.ir.errors import Refusal
 from tensorglass.ir.indexing import flatten
 from tensorglass.ir.loops import Buffer
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nests import Algorithm, Axis, Role
+from tensorglass.ir.nests import Algorithm
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.ir.sizes import Index, Size, Symbol
+from tensorglass.ir.sizes import Index, Size
 from tensorglass.ir.types import tensors_in
 from tensorglass.passes.fusion.elements import Elements, cone, domain, follow
 from tensorglass.primitives import OPS
@@ -29,8 +29,9 @@ def algorithm_of(fusion: Node, module: Module) -> Algorithm:
     builder = _AlgorithmBuilder(function, module, nests, *ctx["rows"])
     builds_own_nests = OPS[function.result.op].fill is not None
     outputs = builder.fill(function.result) if builds_own_nests else builder.compute()
-    temporaries = tuple(builder.draft.temporaries)
-    return Algorithm(function.name, builder.inputs, outputs, temporaries, tuple(builder.draft.nests), builder.row)
+    draft = builder.draft
+    temporaries, built = tuple(draft.temporaries), tuple(draft.nests)
+    return Algorithm(function.name, builder.inputs, outputs, temporaries, built, draft.row, draft.swept)
 
 
 class _AlgorithmBuilder:
@@ -42,8 +43,9 @@ class _AlgorithmBuilder:
         self.function = function
         self.module = module
         self.nests = nests
-        self.row = None if rows is None else Axis(Symbol("row", rows), Role.FREE)
         self.draft = Draft()
+        if rows is not None:
+            self.draft.run_by_rows(rows)
         self.inputs = tuple(Buffer(node.name, node.tensor) for node in function.parameters)
         self.memory: dict[Node, _Storage] = {
             node: (buffer, 0) for node, buffer in zip(function.parameters, self.inputs, strict=True)
@@ -87,14 +89,15 @@ class _AlgorithmBuilder:
 
     def _row_temporary(self, root: Node) -> _Storage:
         """A temporary that holds only the current row of a root."""
-        assert self.row
-        length = sizes.floor_divide(root.tensor.size, self.row.extent)
+        row = self.draft.row
+        assert row
+        length = sizes.floor_divide(root.tensor.size, row.extent)
         buffer = self.draft.temporary(root.dtype, [length], root.name)
-        return buffer, self.row.symbol.size * length
+        return buffer, row.symbol.size * length
 
     def _add_nest(self, roots: Sequence[Node], stored: dict[Node, _Storage]) -> None:
         """The first root gives the nest its axes. The others are epilogues, computed at the same point."""
-        elements = Elements(self.module, self.draft, self.memory, self.row)
+        elements = Elements(self.module, self.draft, self.memory)
         indices: dict[Node, Index] = {}
         with elements.nest as nest:
             for root in roots:

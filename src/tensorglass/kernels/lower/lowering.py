@@ -12,9 +12,10 @@ Each loop of a nest becomes the following, of which most loops need only the `fo
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
-from tensorglass.ir.loops import Block, If, Kernel, Local, Mode, Statement, Store, Substitution
+from tensorglass.ir.loops import Block, For, If, Kernel, Local, Mode, Statement, Store, Substitution
+from tensorglass.ir.nests import Sweep
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom, Size, substitute
 from tensorglass.kernels.gpu.barriers import with_barriers
@@ -40,13 +41,25 @@ def lower(schedule: KernelSchedule) -> Kernel:
     outer: dict[Atom, Size] = {}
     if rows and algorithm.row:
         outer[algorithm.row.symbol] = rows.indices[algorithm.row.symbol.size]
-    body: Block = tuple(map(Local, algorithm.temporaries))
-    for nest in schedule.nests:
-        body += _NestLowering(nest, outer).block()
+    around = {loop.axis.symbol for loop in rows.loops} if rows else set()
+    if algorithm.sweep:
+        around.add(algorithm.sweep.variable)
+    blocks = [_NestLowering(nest, outer).block(frozenset(around)) for nest in schedule.nests]
+    if sweep := algorithm.sweep:
+        swept = slice(sweep.nests.start, sweep.nests.stop)
+        blocks[swept] = [_sweep_loop(sweep, tuple(chain(*blocks[swept])), outer)]
+    body: Block = (*map(Local, algorithm.temporaries), *chain(*blocks))
     if rows:
         body = LoopContext(rows.limits).around(rows.loops, body)
     kernel = Kernel(algorithm.name, algorithm.inputs, algorithm.outputs, place_nodes(body))
     return with_barriers(kernel)
+
+
+def _sweep_loop(sweep: Sweep, body: Block, outer: Mapping[Atom, Size]) -> Block:
+    if sweep.condition:
+        body = (If(Substitution(outer).node(sweep.condition), body),)
+    assert sweep.variable.extent is not None
+    return (For(sweep.variable, sweep.variable.extent, Mode.SERIAL, body),)
 
 
 class _AxesToLoops(Substitution):
@@ -75,8 +88,10 @@ class _NestLowering:
         self.tensorized = next((loop.axis.symbol for loop in tensorized), None)
         """The variable of the loop that becomes a dot-product instruction, if one does."""
 
-    def block(self) -> Block:
-        return self._lower_from(0, LoopContext(self.schedule.limits))
+    def block(self, around: frozenset[Atom]) -> Block:
+        """The loops of the nest. `around` has the variables of those that it shares with other nests."""
+        limits = tuple(limit.substituted(self.outer) for limit in self.schedule.limits)
+        return self._lower_from(0, LoopContext(limits, around, outer=self.outer))
 
     def _position_of(self, step: StageLoad | PrefetchLoad | Accumulate) -> int:
         return self.schedule.position[step.before]

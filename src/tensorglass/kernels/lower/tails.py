@@ -11,7 +11,7 @@ There are three strategies. With `split(i, 4)` of 10 iterations:
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import isfinite
 
 from tensorglass.ir import sizes
@@ -34,6 +34,8 @@ class LoopContext:
     """The limits that the extents of the enclosing loops could not enforce, and so need a guard."""
     is_in_thread: bool = False
     """Whether the nearest enclosing loop is bound to GPU threads."""
+    outer: Mapping[Atom, Size] = field(default_factory=dict)
+    """The kernel's row, on which an extent may depend, in terms of the loops over rows."""
 
     def around(self, loops: Sequence[Loop], body: Block) -> Block:
         """Wrap a body in nested loops."""
@@ -48,7 +50,7 @@ class LoopContext:
     def loop(self, loop: Loop, build: BodyBuilder) -> Block:
         """Build one loop, which ends early where a limit calls for that and its mode allows it."""
         variable = loop.axis.symbol
-        extent = loop.axis.extent
+        extent = substitute(loop.axis.extent, self.outer)
         is_thread = loop.mode is Mode.THREAD
         # Parallel loops run as one grid, so the extent of one may not depend on another.
         may_end_early = not (loop.mode.is_outermost or is_thread)

@@ -42,7 +42,7 @@ class Tile:
 
 def padded_extent(loop: Loop) -> Size:
     """The length of a tile along a loop."""
-    extent = loop.axis.extent
+    extent = loop.axis.longest
     if loop.mode is Mode.VECTOR and isinstance(extent, int):
         return sizes.next_power_of_two(extent)  # whole vectors can stay in registers
     if loop.is_reduced and loop.mode is Mode.PARALLEL:

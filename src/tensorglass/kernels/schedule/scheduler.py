@@ -26,7 +26,7 @@ def previous_power_of_two(number: int) -> int:
 
 def points(axes: Sequence[Axis]) -> int:
     """Estimate the number of points in the iteration space of some axes. It is at least 1."""
-    return max(1, estimate(sizes.product(axis.extent for axis in axes)))
+    return max(1, estimate(sizes.product(axis.longest for axis in axes)))
 
 
 def are_static(axes: Iterable[Axis]) -> bool:
@@ -94,7 +94,7 @@ class Scheduler:
                 if axis.extent <= factor:
                     continue
                 factor = balanced_tile_size(axis.extent, factor)
-            elif position and points([axis]) <= factor:
+            elif (position or isinstance(axis.longest, int)) and points([axis]) <= factor:
                 continue
             outer, inner = self.split(axis, factor)
             return axes[:position] + outer, inner + inside
@@ -136,7 +136,7 @@ class Scheduler:
     def _merge_that_needs_no_division(self) -> MergeLoops | None:
         indices = self.schedule.indices.values()
         for outer, inner in pairwise(self.axes()):
-            if outer.role is not inner.role:
+            if outer.role is not inner.role or inner.longest != inner.extent:
                 continue
             if all(_is_contiguous_across(index, outer, inner) for index in indices):
                 return MergeLoops(outer.name, inner.name)

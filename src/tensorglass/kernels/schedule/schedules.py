@@ -42,7 +42,7 @@ class Loop:
 
 def iterations(loops: Sequence[Loop]) -> int:
     """The trip count of nested loops, which is an estimate if their extents are symbolic."""
-    return prod(estimate(loop.axis.extent) for loop in loops)
+    return prod(loop.axis.usual_extent for loop in loops)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class TailLimit:
         return leaves(self.outer) | leaves(self.inner)
 
     def substituted(self, values: Mapping[Atom, Size]) -> TailLimit:
-        return replace(self, outer=substitute(self.outer, values), inner=substitute(self.inner, values))
+        outer, inner, extent = (substitute(size, values) for size in (self.outer, self.inner, self.extent))
+        return TailLimit(outer, self.factor, inner, extent)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from tensorglass.ir.errors import Error, Refusal
 from tensorglass.ir.indexing import flatten, unflatten
 from tensorglass.ir.loops import Buffer, load
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nests import Axis
 from tensorglass.ir.nodes import Function, Node, post_order
 from tensorglass.ir.sizes import Index, Shape, Size
 from tensorglass.ir.types import TensorType, tensors_in
@@ -39,18 +38,12 @@ def domain(node: Node) -> Shape:
 class Elements:
     """A builder of the scalar expressions of one loop nest. Each element is built once, and then shared."""
 
-    def __init__(
-        self,
-        module: Module,
-        draft: Draft,
-        memory: Mapping[Node, tuple[Buffer, Size]],
-        row: Axis | None = None,
-    ) -> None:
+    def __init__(self, module: Module, draft: Draft, memory: Mapping[Node, tuple[Buffer, Size]]) -> None:
         """`memory` has a buffer for each node that is to be loaded, and the position that it starts at."""
         self.module = module
         self.memory = memory
-        self.row = row
-        self.nest = NestBuilder(draft, [row] if row else [])
+        self.row = draft.row
+        self.nest = NestBuilder(draft)
         self.at_hand: dict[Node, Sequence[Scalar]] = {}
         """The values of the roots that this point of the nest has computed. Epilogues read no other element."""
         self.reads: list[tuple[Node, Size]] = []

@@ -18,9 +18,8 @@ from tensorglass.ir.errors import Refusal
 from tensorglass.ir.indexing import flatten
 from tensorglass.ir.loops import Buffer
 from tensorglass.ir.modules import Module
-from tensorglass.ir.nests import Axis, Role
 from tensorglass.ir.nodes import Function, Node
-from tensorglass.ir.sizes import Index, Size, Symbol, estimate
+from tensorglass.ir.sizes import Index, Size, estimate
 from tensorglass.ir.types import tensors_in
 from tensorglass.passes.fusion.elements import Elements, cone, domain, follow, is_scalar_constant
 from tensorglass.passes.fusion.roots import choose_roots, constant_bytes, is_computed, is_worth_computing_ahead
@@ -230,16 +229,17 @@ class Grouping:
 
         The dependence test builds the root's scalar expression for a symbolic row, and looks at the index of each load.
         """
-        row = Symbol("row", rows)
+        draft = Draft()
+        row = draft.run_by_rows(rows)
         producers = set(self._producers(cone(root, self._boundary)))
         memory = {producer: (Buffer(producer.name, producer.tensor), 0) for producer in producers}
-        elements = Elements(self.module, Draft(), memory, Axis(row, Role.FREE))
+        elements = Elements(self.module, draft, memory)
         elements.compute(root, elements.axes(domain(root)))
         for node, position in elements.reads:
             length = sizes.floor_divide(node.tensor.size, rows)
-            if self._group_of[node] is group and not sizes.within(position - row.size * length, length):
+            if self._group_of[node] is group and not sizes.within(position - row * length, length):
                 return Refusal("a row of it needs other rows of %{node.name}", node=node)
-            first, second = (sizes.substitute(position, {row: number}) for number in (0, 1))
+            first, second = (sizes.substitute(position, dict.fromkeys(sizes.leaves(row), number)) for number in (0, 1))
             if second - first == 1 and sizes.leaves(first):
                 return Refusal("%{root.name} reads %{node.name} by columns", root=root, node=node)
         return None

@@ -58,20 +58,23 @@ def scaled(x: Scalar, exponent: Scalar) -> Scalar:
     return x * power_of_two(exponent >> 1, x) * power_of_two(exponent - (exponent >> 1), x)
 
 
-def _split_exponential(x: Scalar) -> tuple[Scalar, Scalar]:
-    """An integer n and a small q such that exp(x) = 2**n * (1 + q).
-
-    Cody-Waite range reduction gives x = n ln 2 + r with |r| <= ln 2 / 2, and q is the Taylor series of exp(r) - 1.
-    Leaving the 1 out lets `expm1` and `tanh` keep their accuracy near 0.
-    """
+def _reduce_by_ln2(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Cody-Waite range reduction: an integer n and a float r, with x = n ln 2 + r and |r| <= ln 2 / 2."""
     integer = dtypes.signed(x.dtype.bits)
     # Floats near this number are whole, so adding it rounds, and leaves the integer in the low bits.
     magic = x.like(1.5 * 2.0 ** np.finfo(x.dtype.numpy).nmant)
     shifted = multiply_add(x, 1 / math.log(2), magic)
     exponent = shifted.view(integer) - magic.view(integer)
     whole = shifted - magic
-    rest = multiply_add(whole, -LN2_LOW, multiply_add(whole, -LN2_HIGH, x))
+    return exponent, multiply_add(whole, -LN2_LOW, multiply_add(whole, -LN2_HIGH, x))
 
+
+def _split_exponential(x: Scalar) -> tuple[Scalar, Scalar]:
+    """An integer n and a small q such that exp(x) = 2**n * (1 + q), where q is the Taylor series of exp(r) - 1.
+
+    Leaving the 1 out lets `expm1` and `tanh` keep their accuracy near 0.
+    """
+    exponent, rest = _reduce_by_ln2(x)
     degree = 7 if x.dtype is dtypes.f32 else 13
     series = polynomial(rest, [1 / math.factorial(power) for power in range(2, degree + 1)])
     return exponent, multiply_add(series, rest * rest, rest)
@@ -92,6 +95,22 @@ def exp(x: Scalar) -> Scalar:
     first = power_of_two(exponent >> 1, x)
     second = power_of_two(exponent - (exponent >> 1), x)
     return select(vanishes, 0, multiply_add(fraction, first, first) * second)
+
+
+def softmax_weight(x: Scalar) -> Scalar:
+    """e**x for x <= 0, in half the instructions of `exp`. A NaN, and a result that would be subnormal, give 0."""
+    info = np.finfo(x.dtype.numpy)
+    is_normal = x > (info.minexp + 1) * math.log(2)
+    exponent, rest = _reduce_by_ln2(x)
+    near_one = polynomial(rest, [1, *_expm1_over_x_fit(5 if x.dtype is dtypes.f32 else 11)])
+    bits = near_one.view(exponent.dtype) + (exponent << info.nmant)
+    return select(is_normal, bits.view(x.dtype), 0)
+
+
+@cache
+def _expm1_over_x_fit(degree: int) -> list[float]:
+    reach = math.log(2) / 2
+    return chebyshev_fit(lambda r: math.expm1(r) / r, degree, -reach, reach)
 
 
 def expm1(x: Scalar) -> Scalar:

@@ -6,6 +6,7 @@ from tensorglass.importers.aten.registry import op
 from tensorglass.ir import dtypes
 from tensorglass.ir.errors import Error
 from tensorglass.tracing.library.movement import repeat_each
+from tensorglass.tracing.library.reductions import softmax
 from tensorglass.tracing.library.windows import in_groups
 from tensorglass.tracing.tracer import Traced, select
 
@@ -55,11 +56,11 @@ def _attention(
     key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = _scores(query, key, _factor(query, scale), attn_mask, is_causal, dropout)
     greatest = scores.reduce("maximum", [3], keep=True)
-    shift = select(greatest.equals(-math.inf), 0, greatest)
-    weights = (scores - shift).apply("exponential")
-    total = weights.sum([3], keep=True)
-    total = select(total.equals(0), 1, total)
-    return [_dot(weights / total, 3, value, 2), (shift + total.apply("log")).squeeze(3)]
+    is_masked = greatest.equals(-math.inf)
+    weights = select(is_masked, 0, softmax(scores, [3]))
+    total = (scores - greatest).apply("exponential").sum([3], keep=True)
+    log_sum_exp = select(is_masked, 0, greatest + total.apply("log"))
+    return [_dot(weights, 3, value, 2), log_sum_exp.squeeze(3)]
 
 
 @op("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -4,7 +4,7 @@ from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
 from tensorglass.tracing.library import linalg, reductions
 from tensorglass.tracing.library.maths import wide_float
-from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.library.movement import need_shape, repeat_each
 from tensorglass.tracing.tracer import Traced, concatenate, select
 
 
@@ -32,9 +32,10 @@ def attend(
     value = need_shape(value, [batch, kv_heads, keys, value_features], "the values")
     group = equal_share(query, heads, kv_heads)
 
-    # The heads of a group become more rows of one product, so that their keys and values are not repeated.
-    rows = wide_float(query).reshape([batch, kv_heads, group * queries, features])
-    scores = linalg.matmul(rows, wide_float(key).move(-1, -2)).reshape([batch, heads, queries, keys])
+    def for_each_head(x: Traced) -> Traced:
+        return repeat_each(wide_float(x), 1, group).reshape([batch, heads, *x.shape[2:]])
+
+    scores = linalg.matmul(wide_float(query), for_each_head(key).move(-1, -2))
     scores *= scale or scores.like(features).apply("rsqrt")
     if softcap > 0:
         scores = (scores / softcap).apply("tanh") * softcap
@@ -46,8 +47,7 @@ def attend(
         sinks = need_shape(wide_float(sinks), [heads], "the sinks").reshape([heads, 1, 1])
         scores = concatenate([scores, sinks.stretch([batch, heads, queries, 1])], 3)
     weights = reductions.softmax(scores, [3]).slice(3, 0, keys)
-    mixed = linalg.matmul(weights.reshape([batch, kv_heads, group * queries, keys]), wide_float(value))
-    return mixed.reshape([batch, heads, queries, value_features]).to(query.dtype)
+    return linalg.matmul(weights, for_each_head(value)).to(query.dtype)
 
 
 def equal_share(x: Traced, count: Size, heads: Size) -> Size:

@@ -132,16 +132,16 @@ def registry():
 
 
 def test_a_composite_may_have_several_operands_and_other_composites_inside(registry, backend):
-    @composite("attention", "softmax(q k * scale) v.", arity=3, attributes={"scale": Attribute(Form.NUMBER)})
-    def _attention(ctx, q, k, v):
+    @composite("attend", "softmax(q k * scale) v.", arity=3, attributes={"scale": Attribute(Form.NUMBER)})
+    def _attend(ctx, q, k, v):
         scores = linalg.matmul(q, k) * ctx["scale"]
         return linalg.matmul(scores.primitive("softmax", dimensions=(1,)), v)
 
     module = tg.parse("""def @main(%q: f32[n, 8], %k: f32[8, m], %v: f32[m, 4]) {
-      %y = attention(%q, %k, %v, scale=0.5) return %y }""")
+      %y = attend(%q, %k, %v, scale=0.5) return %y }""")
     q, k, v = normal(5, 8), normal(8, 7), normal(7, 4)
     assert_close(tg.compile(module, backend)(q, k, v), jax.nn.softmax(q @ k / 2) @ v)
-    assert composites_in(Compiled(module).simplified) == [("attention", 0.5)]
+    assert composites_in(Compiled(module).simplified) == [("attend", 0.5)]
     assert tg.stats(module, sizes={"n": 5, "m": 7}).flops > 2 * 5 * 7 * (8 + 4)
 
 

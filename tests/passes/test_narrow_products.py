@@ -1,15 +1,16 @@
 """Quantised products are summed exactly by dot-product instructions, and narrow weights stay narrow."""
 
 import random
+import re
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
-from onnx import numpy_helper
 from onnx_support import assert_agrees, floats, model
-from support import TARGETS, Compiled, assert_close
+from quantised_support import DOT_TARGETS, DTYPES, assembly_of_products, codes, random_target, run_here, with_weights
+from support import TARGETS, Compiled, assert_close, narrower_targets
 
 import tensorglass as tg
 from tensorglass.codegen.llvm.toolchain import assembly_text
@@ -18,16 +19,6 @@ from tensorglass.explore.report.data import report_data
 from tensorglass.explore.report.kernels import with_times
 from tensorglass.ir.targets import Target
 from tensorglass.runtime.roofline import Roofline
-
-DTYPES = {"s8": np.int8, "u8": np.uint8, "s16": np.int16, "s4": ml_dtypes.int4, "u4": ml_dtypes.uint4}
-
-
-def codes(name, *shape, seed=0):
-    """Integers of which half are at the ends of their range, where an instruction that saturates would show it."""
-    info, generator = ml_dtypes.iinfo(DTYPES[name]), np.random.default_rng([seed, *shape])
-    ends = generator.choice([int(info.min), int(info.max)], shape)
-    anywhere = generator.integers(int(info.min), int(info.max) + 1, shape)
-    return np.where(generator.random(shape) < 0.5, ends, anywhere).astype(DTYPES[name])
 
 
 def wrapped_product(x, weights):
@@ -47,11 +38,6 @@ def products_of(compilation):
     return [tuple(str(x.dtype) for x in (*node.operands, node)) for node in found]
 
 
-def with_weights(proto, **weights):
-    proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
-    return proto
-
-
 def test_random_integer_products_are_exact(seed):
     choices = random.Random(seed)
     rows, terms, columns = (choices.choice([1, 2, 3, 6, 17, 34, 64, 70]) for _ in range(3))
@@ -67,6 +53,28 @@ def test_random_integer_products_are_exact(seed):
     np.testing.assert_array_equal(program(x, *[weights][len(bound) :]), wrapped_product(x, weights))
 
 
+def random_weights(choices, *shape, seed):
+    """Codes and zero points, for one column or each. Their differences may just fit, or not fit, a saturating sum."""
+    name = choices.choice(["s8", "u8"])
+    weights, middle = codes(name, *shape, seed=seed), 128 * (name == "u8")
+    if bound := choices.choice([0, 64, 64, 65]):
+        return weights.clip(middle - bound, middle + bound), DTYPES[name](middle)
+    return weights, choices.choice([DTYPES[name](middle), DTYPES[name](7), codes(name, shape[0], seed=seed)])
+
+
+def test_random_zero_points_are_exact_on_every_target(seed):
+    choices = random.Random(seed)
+    rows, terms, columns = choices.choice([1, 5, 13]), choices.choice([3, 4, 30, 64, 1030]), choices.choice([7, 16, 50])
+    name, (weights, zero) = choices.choice(["s8", "u8"]), random_weights(choices, columns, terms, seed=seed)
+    kind = {"s8": "int8", "u8": "uint8"}[name]
+    graph = f"({kind}[{choices.choice([rows, 'n'])}, {terms}] x, {kind} z) => (y) {{ y = MatMulInteger(x, w, z, wz) }}"
+    compilation = Compiled(tg.load(with_weights(model(graph), w=weights.T, wz=zero)), target=random_target(choices))
+    x = codes(name, rows, terms, seed=seed)
+    for x_zero in codes(name, 3, seed=seed):
+        expected = wrapped_product(x.astype(int) - int(x_zero), weights.T.astype(int) - zero)
+        np.testing.assert_array_equal(run_here(compilation, x, x_zero), expected)
+
+
 @pytest.mark.parametrize("rows", [1, 12])
 def test_the_one_pair_whose_sum_overflows_wraps_around(rows):
     x, weights = np.full((rows, 6), -32768, np.int16), np.full((6, 32), -32768, np.int16)
@@ -74,17 +82,58 @@ def test_the_one_pair_whose_sum_overflows_wraps_around(rows):
     np.testing.assert_array_equal(compilation.native(x, weights), wrapped_product(x, weights))
 
 
-VNNI = Target(TARGETS["zmm"].triple, "cascadelake", TARGETS["zmm"].features + ",+avx512vnni")
-INSTRUCTIONS = [(TARGETS["xmm"], "pmaddwd"), (TARGETS["ymm"], "vpmaddwd"), (TARGETS["zmm"], "zmm"), (VNNI, "vpdpwssd")]
-
-
-@pytest.mark.parametrize(("target", "instruction"), INSTRUCTIONS)
+@pytest.mark.parametrize(
+    ("target", "left", "right", "bound", "instruction"),
+    [
+        ("sse2", "u8", "s8", 64, "pmaddwd"),
+        ("avx2", "u8", "s8", 64, "vpmaddubsw.*ymm"),
+        ("avx2", "s8", "s8", 65, "vpmaddwd.*ymm"),
+        ("avx512", "s8", "s8", 64, "vpmaddubsw.*zmm"),
+        ("avx512", "u8", "u8", 255, "vpmaddwd.*zmm"),
+        ("avxvnni", "u8", "s8", 127, "vpdpbusd.*ymm"),
+        ("vnni", "s8", "u8", 255, "vpdpbusd.*zmm"),
+        ("vnni", "s16", "s8", 127, "vpdpwssd.*zmm"),
+        ("arm", "u8", "s8", 127, "sdot"),
+    ],
+)
 @pytest.mark.parametrize("rows", [1, 12])
-def test_each_target_gets_its_dot_product_instruction(target, instruction, rows):
-    compilation = Compiled(integer_dot(f"u8[{rows}, 64]", result=f"s32[{rows}, 32]"), target=target)
-    lines = assembly_text(compilation.assembly.text, target).splitlines()
-    assert any(instruction in line and ("maddwd" in line or "dpwssd" in line) for line in lines)
-    assert not any("pmulld" in line for line in lines)
+def test_each_target_gets_its_dot_product_instruction(target, left, right, bound, instruction, rows):
+    module = integer_dot(f"{left}[{rows}, 64]", f"{right}[64, 64]", f"s32[{rows}, 64]")
+    weights = codes(right, 64, 64).clip(-bound * (right == "s8"), bound)
+    assembly = assembly_of_products(Compiled(module, bind={"w": weights}, target=DOT_TARGETS[target]))
+    assert re.search(instruction, assembly)
+    assert ("maddubsw" in assembly) == ("maddubsw" in instruction)
+    assert not re.search(r"pinsr|pshufb|punpck[lh]bw.*ymm|\btbl\b", assembly)
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_bf16_has_a_dot_product_instruction_too(rows):
+    x, weights = (floats(*shape).astype(ml_dtypes.bfloat16) for shape in [(rows, 64), (64, 64)])
+    module = integer_dot(f"bf16[{rows}, 64]", "bf16[64, 64]", f"f32[{rows}, 64]")
+    compilation = Compiled(module, bind={"w": weights}, target=DOT_TARGETS["vnni"])
+    assert re.search("vdpbf16ps.*zmm", assembly_of_products(compilation))
+    assert_close(run_here(compilation, x), x.astype(np.float32) @ weights.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "saturates"),
+    [("s16", "s16", False), ("u8", "s8", False), ("u8", "s8", True), ("s8", "s8", False), ("u4", "s8", False)],
+)
+def test_the_op_has_one_meaning_with_and_without_its_instruction(lhs, rhs, saturates):
+    operands = ", ".join(["%a"] * 9 + ["%b"] * 9)
+    module = tg.parse(f"""def @main(%a: u32[64], %b: u32[64], %c: s32[64]) {{
+      %y = dot-words({operands}, %c, lhs="{lhs}", rhs="{rhs}", saturates={str(saturates).lower()})
+      return %y
+    }}""")
+    a, b = codes("u8", 256), codes("s8", 256)
+    a[:4], b[:4] = 255, -128
+    dtypes = {**DTYPES, "u4": np.uint8}
+    left, right = a.view(dtypes[lhs]).astype(np.int64), b.view(dtypes[rhs])
+    pairs = ((left & 15 if lhs == "u4" else left) * right).reshape(64, -1, 2).sum(2)
+    expected = (9 * (pairs.clip(-32768, 32767) if saturates else pairs).sum(1) + 5).astype(np.int32)
+    compilations = [Compiled(module, target=target) for target in narrower_targets()]
+    for program in compilations[0].interpreted, *(each.native for each in compilations):
+        np.testing.assert_array_equal(program(a.view("u4"), b.view("u4"), np.full(64, 5, "i4")), expected)
 
 
 def test_the_step_prints_parses_and_runs_on_every_back_end():
@@ -94,7 +143,7 @@ def test_the_step_prints_parses_and_runs_on_every_back_end():
     for schedule in steps, "split(k0, 2) tensorize(k0i)", f"{steps} stage(w, k0o)":
         compilation = Compiled(integer_dot(), schedules={"y": schedule})
         text = compilation.kernels.text()
-        assert "dot-pairs(" in text
+        assert "dot-words(" in text
         for program in compilation.native, tg.compile(tg.parse(text), "interpreter"):
             np.testing.assert_array_equal(program(x, weights), wrapped_product(x, weights))
 
@@ -116,16 +165,16 @@ def test_the_step_is_refused_where_it_would_be_wrong(module, steps, reason):
         tg.compile(module, schedules={"y": steps})
 
 
-@pytest.mark.parametrize(("name", "zero", "stored"), [("s8", 0, "s8"), ("u8", 128, "s8"), ("u8", 3, "s16")])
+@pytest.mark.parametrize(("name", "zero", "stored"), [("s8", 0, "s8"), ("u8", 128, "s8"), ("u8", 3, "s8")])
 def test_zero_points_leave_the_factors_narrow(name, zero, stored):
     graph = "(uint8[n, 70] x, uint8 zero) => (y) { y = MatMulInteger(x, w, zero, w_zero) }"
     weights, x = codes(name, 70, 50), codes("u8", 9, 70)
     module = tg.load(with_weights(model(graph), w=weights, w_zero=DTYPES[name](zero)))
-    compilation = Compiled(module)
+    compilation = Compiled(module, target=TARGETS["ymm"])
     assert products_of(compilation) == [("s16", stored, "s32")]
     for x_zero in 0, 255:
         expected = wrapped_product(x.astype(int) - x_zero, weights.astype(int) - zero)
-        np.testing.assert_array_equal(compilation.native(x, np.uint8(x_zero)), expected)
+        np.testing.assert_array_equal(run_here(compilation, x, np.uint8(x_zero)), expected)
 
 
 def test_stats_counts_narrow_weights_as_they_are_stored():
@@ -172,12 +221,12 @@ def test_random_integer_convolutions_are_exact(seed):
     )
     taps, stride, pad = choices.choice([1, 2, 3]), choices.choice([1, 2]), choices.choice([0, 1])
     x = codes("u8", choices.choice([1, 2]), groups * inputs, choices.randint(3, 9), choices.randint(3, 15), seed=seed)
-    name = choices.choice(["s8", "u8"])
-    weights, zero = codes(name, groups * outputs, inputs, taps, taps, seed=seed), DTYPES[name](choices.choice([0, 7]))
+    weights, zero = random_weights(choices, groups * outputs, inputs, taps, taps, seed=seed)
     attributes = f"group = {groups}, strides = [{stride}, 1], pads = [{pad}, 0, {pad}, {pad}]"
     graph = f"(uint8{list(x.shape)} x, uint8 zero) => (y) {{ y = ConvInteger<{attributes}>(x, w, zero, w_zero) }}"
-    actual = tg.compile(tg.load(with_weights(model(graph), w=weights, w_zero=zero)))(x, np.uint8(130))
-    centred = x.astype(np.int32) - 130, weights.astype(np.int32) - int(zero)
+    module = tg.load(with_weights(model(graph), w=weights, w_zero=zero))
+    actual = run_here(Compiled(module, target=random_target(choices)), x, np.uint8(130))
+    centred = x.astype(np.int32) - 130, weights.astype(np.int32) - np.reshape(zero, (-1, 1, 1, 1))
     expected = lax.conv_general_dilated(*centred, (stride, 1), [(pad, pad), (0, pad)], feature_group_count=groups)
     np.testing.assert_array_equal(actual, expected)
 
@@ -204,6 +253,7 @@ INTEGERS, FLOATS = ("s16", "s8", "s32"), ("f32", "f32", "f32")
         ("t = Transpose(b) y = MatMul(a, t)", (7, 40), (40, 40), 0, INTEGERS),
         ("y = Conv<pads = [1, 1, 1, 1], strides = [2, 1]>(a, b)", (2, 18, 9, 7), (18, 18, 3, 3), 0, INTEGERS),
         ("y = Conv<group = 2>(a, b)", (1, 12, 9, 7), (32, 6, 3, 3), 0, INTEGERS),
+        ("y = Conv<pads = [1, 0, 1, 2]>(a, b)", (1, 3, 9, 7), (16, 3, 3, 3), 0, INTEGERS),
         ("y = MatMul(a, b)", (7, 40), (40, 40), 0, FLOATS),  # the scales vary along the sum
         ("y = Conv(a, b)", (1, 18, 5, 5), (18, 18, 3, 3), 1, FLOATS),  # likewise
         ("y = MatMul(a, b)", (2, 100_000), (100_000, 2), 1, FLOATS),  # s32 could overflow
@@ -211,7 +261,7 @@ INTEGERS, FLOATS = ("s16", "s8", "s32"), ("f32", "f32", "f32")
 )
 def test_a_product_between_dequantisations_is_summed_in_integers(product, x_shape, w_shape, axis, expected):
     proto = qdq(product, x_shape, w_shape, axis)
-    assert products_of(Compiled(tg.load(proto))) == [expected]
+    assert products_of(Compiled(tg.load(proto), target=TARGETS["ymm"])) == [expected]
     assert_agrees(proto, [codes("u8", *x_shape)])
 
 
@@ -223,7 +273,7 @@ def test_quantising_is_vector_code():
 
 def test_packed_pairs_need_no_shuffle():
     compilation = Compiled(integer_dot(), bind={"w": codes("s8", 64, 32)}, target=TARGETS["ymm"])
-    (product,) = (code for code in compilation.assembly.kernels.values() if "dot-pairs" in str(code.kernel))
+    (product,) = (code for code in compilation.assembly.kernels.values() if "dot-words" in str(code.kernel))
     assert "s8[2, 32, 16, 2]" in str(product.kernel) and "masked" not in "".join(product.functions)
 
 

@@ -80,7 +80,7 @@ APPROXIMATE = {
     "power": lax.pow,
     "multiply-add": lambda a, b, c: a * b + c,
 }
-TESTED_APART = {"compare", "select", "convert", "bitcast-convert", "reduce-precision", "map", "dot-pairs"}
+TESTED_APART = {"compare", "select", "convert", "bitcast-convert", "reduce-precision", "map", "dot-words", "pack-word"}
 IN_XLA = [dtype for dtype in RUNNABLE_DTYPES if dtype.name not in ("s1", "u1", "f6e2m3fn", "f6e3m2fn", "f8e5m3fnu")]
 """Those that XLA's CPU back end runs."""
 XLA_DEPARTS_FROM_THE_SPECIFICATION = {

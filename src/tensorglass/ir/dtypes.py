@@ -97,7 +97,7 @@ FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype.kind in K
 
 pred = DTYPES["pred"]
 s8, s16, s32, s64 = DTYPES["s8"], DTYPES["s16"], DTYPES["s32"], DTYPES["s64"]
-u8 = DTYPES["u8"]
+u8, u32 = DTYPES["u8"], DTYPES["u32"]
 f16, bf16, f32, f64 = DTYPES["f16"], DTYPES["bf16"], DTYPES["f32"], DTYPES["f64"]
 c64, c128, token = DTYPES["c64"], DTYPES["c128"], DTYPES["token"]
 

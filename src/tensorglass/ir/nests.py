@@ -9,7 +9,7 @@ This is the algorithm, in Halide's sense. A matrix product is one `Nest`:
 A schedule then tiles, orders and vectorises the axes, and lowering makes the `Kernel` of `loops.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -117,9 +117,15 @@ class Nest:
     def indices(self) -> Iterator[Size]:
         """Every index that the nest loads at, stores at or computes with."""
         yield from (write.index for write in self.writes)
-        for node in self.repeated + self.final:
-            if node.op in ("load", "index"):
-                yield node.attributes["index"]
+        yield from _indices_in(self.repeated + self.final)
+
+    def epilogue_indices(self) -> list[Size]:
+        """Those outside the reduction's body."""
+        return [*(write.index for write in self.writes), *_indices_in(self.final)]
+
+
+def _indices_in(nodes: Iterable[Node]) -> Iterator[Size]:
+    return (node.attributes["index"] for node in nodes if node.op in ("load", "index"))
 
 
 @dataclass(frozen=True, eq=False)

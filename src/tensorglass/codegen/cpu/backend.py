@@ -8,14 +8,16 @@ from tensorglass.codegen.cpu.kernels import capabilities_of
 from tensorglass.codegen.llvm.toolchain import host
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nests import Algorithm
+from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu.autoscheduler import choose_schedule
 from tensorglass.kernels.schedule.schedules import KernelSchedule
 from tensorglass.kernels.schedule.steps import Parallelize
 from tensorglass.matching.rules import Rule
-from tensorglass.passes.rules import narrow_products
 from tensorglass.passes.rules.attention.tiling import attention_rule
+from tensorglass.passes.rules.block_products import block_rule, is_packable
+from tensorglass.passes.rules.narrow_products import narrowing_rules
 from tensorglass.passes.rules.packing import packing_rule
 
 
@@ -27,8 +29,11 @@ class Cpu(Backend):
     def usual_target() -> Target:
         return host()
 
+    def keeps_whole(self, composite: Node) -> bool:
+        return is_packable(composite) if composite.op == "quantised-dot" else super().keeps_whole(composite)
+
     def early_rules(self) -> Sequence[Rule]:
-        return [*narrow_products.RULES, attention_rule(self.target)]
+        return [*narrowing_rules(self.target), block_rule(self.target), attention_rule(self.target)]
 
     def rules_for(self, module: Module) -> Sequence[Rule]:
         return [packing_rule(module, self.target)]

@@ -35,7 +35,7 @@ _THREAD = LLVMValue("%thread", "i64")
 def capabilities_of(target: Target) -> Capabilities:
     """What the emitter may use on one processor."""
     has_half_conversion = target.has("f16c") or target.triple.startswith(("aarch64", "arm64"))
-    return replace(CPU_CAPABILITIES, has_half_conversion=has_half_conversion, dot_pairs=target.dot_pairs)
+    return replace(CPU_CAPABILITIES, has_half_conversion=has_half_conversion, dot_instructions=target.dot_instructions)
 
 
 class HostKernelCode:

@@ -1,7 +1,8 @@
 """What the shared emitter needs to know about a target. Each back end supplies its own answers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from tensorglass.ir.targets import DotInstruction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,5 +17,5 @@ class Capabilities:
     """Whether scalar index arithmetic is as quick in 64 bits as in 32. If not, it is narrowed where it fits."""
     has_half_conversion: bool = False
     """Whether an instruction widens f16 to f32. If not, integer arithmetic on the bits does."""
-    dot_pairs: Mapping[int, str] = field(default_factory=dict)
-    """The intrinsics for the op `dot-pairs`, by their number of lanes."""
+    dot_instructions: tuple[DotInstruction, ...] = ()
+    """What the op `dot-words` may become, the best first."""

@@ -155,8 +155,8 @@ class Memory:
             assert lanes.active
             return writer.select(lanes.active, value, zeros(self.element, lanes.width))
         mask = lanes.where(writer, condition).mask
-        if stride == 2 and not (condition or lanes.mask) and self._is_in_whole_pairs(index):
-            return self._load_from_pairs(index, lanes)
+        if stride in (2, 4) and not (condition or lanes.mask) and self._is_in_whole_groups(index, stride):
+            return self._load_from_groups(index, sizes.estimate(stride), lanes)
         if isinstance(stride, int) and 0 < abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
             return self._load_shuffled(index, stride, lanes, mask)
         if mask:
@@ -167,18 +167,18 @@ class Memory:
             value = writer.insert(value, element, lane)
         return value
 
-    def _is_in_whole_pairs(self, index: Size) -> bool:
-        """Whether an index has a known parity in a read-only buffer of even size, whose pairs are thus in bounds."""
+    def _is_in_whole_groups(self, index: Size, stride: Size) -> bool:
+        """Whether an index has a known place among `stride` neighbours, which are all in a read-only buffer."""
         is_narrow = self.dtype.bytes < 4  # wider elements have masked loads, which are as quick
-        return is_narrow and not self._is_written and self._size % 2 == 0 and isinstance(index % 2, int)
+        return is_narrow and not self._is_written and self._size % stride == 0 and isinstance(index % stride, int)
 
-    def _load_from_pairs(self, index: Size, lanes: Lanes) -> LLVMValue:
-        """Load whole pairs, and take one element of each. The load of the other elements is then the same one."""
-        parity = sizes.estimate(index % 2)
-        length = 2 * lanes.count
-        pairs = self._plain_load(self._lane_address(index - parity, lanes, 0), length)
+    def _load_from_groups(self, index: Size, stride: int, lanes: Lanes) -> LLVMValue:
+        """Load whole groups, and take one element of each. The load of the other elements is then the same one."""
+        place = sizes.estimate(index % stride)
+        length = stride * lanes.count
+        groups = self._plain_load(self._lane_address(index - place, lanes, 0), length)
         padding = [length] * (lanes.width - lanes.count)
-        return self.writer.shuffle(pairs, [*range(parity, length, 2), *padding])
+        return self.writer.shuffle(groups, [*range(place, length, stride), *padding])
 
     def _load_shuffled(self, index: Size, stride: int, lanes: Lanes, mask: LLVMValue | None) -> LLVMValue:
         """Load everything from the lowest lane's address to the highest's, and shuffle the lanes out of that."""

@@ -75,9 +75,12 @@ def with_times(records: Sequence[dict[str, Any]], profile: Profile, roofline: Ro
 
 
 def _peak_factor(schedule: KernelSchedule | None) -> int:
-    """A kernel's peak as a multiple of that in f32. A dot-product instruction does two products in each lane."""
-    steps = (step for nest in schedule.nests for step in nest.steps) if schedule else ()
-    return 2 if any(isinstance(step, Tensorize) for step in steps) else 1
+    """A kernel's peak as a multiple of that in f32: the products that one instruction does in each lane."""
+    factors = [1]
+    for nest in schedule.nests if schedule else ():
+        factors += [nest.loop(step.loop).axis.usual_extent for step in nest.steps if isinstance(step, Tensorize)]
+        factors += [4 for node in nest.nest.repeated if node.op == "dot-words"]
+    return max(factors)
 
 
 def _nests_of(schedule: KernelSchedule | None) -> list[list[Any]]:

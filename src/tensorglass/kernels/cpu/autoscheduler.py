@@ -9,15 +9,19 @@ from math import isqrt
 from tensorglass.ir.nests import Algorithm, Axis, Nest, Role
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
+from tensorglass.kernels.cpu.block_products import tile_block_product
 from tensorglass.kernels.cpu.products import best_register_tile, tile_product
-from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_pairs
+from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_instruction, terms_per_instruction
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, points, previous_power_of_two, without
 from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, is_reorderable
 
 _MOST_UNROLLED_WORK = 160
 """The most instructions in an unrolled loop body."""
+_LONG_CHAIN = 14
+"""In instructions. A processor overlaps the iterations of a shorter loop body by itself."""
 _SHORTEST_BLOCK = 32
 """The fewest terms that are summed as a block. A shorter reduction may be unrolled."""
+_MOST_FIELDS = 8
 _VECTORS_PER_BAND = 128
 """How many vectors of accumulators a column reduction keeps in memory at a time."""
 _WORK_PER_VISIT = 16
@@ -48,14 +52,18 @@ def _schedule_nest(scheduler: Scheduler, target: Target, threads: int | None) ->
     nest = scheduler.schedule.nest
     width = costs.lanes(nest, target)
     axis, cost = _best_vector_axis(scheduler, width)
+    axis = _columns_of_words(scheduler, target) or axis
     tile = best_register_tile(scheduler, target)
-    if tile and tile.cost < cost:
+    if of_blocks := tile_block_product(scheduler, target):
+        tiling = of_blocks
+    elif tile and tile.cost < cost:
         cost = tile.cost
         tiling = tile_product(scheduler, tile, target, threads or 1)
     elif nest.fold:
         tiling = _tile_reduction(scheduler, axis, width, target)
     else:
         tiling = _tile_map(scheduler, axis, width)
+    cost = max(cost, costs.copying_cost(scheduler.schedule))
     tiling.apply(scheduler, cost, threads)
     return cost
 
@@ -70,6 +78,14 @@ def _best_vector_axis(scheduler: Scheduler, width: int) -> tuple[Axis | None, fl
     }
     best = min(cost_of, key=cost_of.__getitem__)
     return best, cost_of[best]
+
+
+def _columns_of_words(scheduler: Scheduler, target: Target) -> Axis | None:
+    """The axis, if any, along which weights are packed for a dot-product instruction: a word of terms at each step."""
+    count, schedule = terms_per_instruction(scheduler, target), scheduler.schedule
+    indices = costs.load_indices(schedule.nest.repeated) if count > 1 else []
+    free = scheduler.axes(Role.FREE)
+    return next((axis for axis in reversed(free) if any(schedule.stride(i, axis) == count for i in indices)), None)
 
 
 def _unrolled_around(scheduler: Scheduler, axis: Axis | None) -> Axes:
@@ -103,6 +119,8 @@ def _tile_map(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuTiling:
     across = _transposed_axis(scheduler, axis)
     is_unrolled = bool(_unrolled_around(scheduler, axis))
     others = without(scheduler.axes(), [axis, across])
+    if across is None:
+        width *= _registers_per_vector(scheduler.schedule.nest, axis, width)
     vectors, vector = scheduler.split(axis, width)
     if across is None:
         return CpuTiling(without(scheduler.axes(), vector), vector=vector)
@@ -116,6 +134,13 @@ def _tile_map(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuTiling:
     vector_blocks, vectors = scheduler.tile(vectors, _TILES_PER_BLOCK)
     outer = others + tile_blocks + vector_blocks
     return CpuTiling(outer, middle=vectors + tiles, unrolled=tile, vector=vector)
+
+
+def _registers_per_vector(nest: Nest, axis: Axis, width: int) -> int:
+    """A long chain of dependent instructions runs on several registers, so that they hide one another's latency."""
+    if not _LONG_CHAIN <= costs.arithmetic(nest.final) <= _MOST_UNROLLED_WORK:
+        return 1
+    return next((count for count in (4, 2) if axis.extent % (count * width) == 0), 1)
 
 
 def _transposed_axis(scheduler: Scheduler, axis: Axis) -> Axis | None:
@@ -132,19 +157,21 @@ def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int, target:
     """Tile a reduction, with vectors along `axis`, which may be a free or a reduced one."""
     nest = scheduler.schedule.nest
     free = without(scheduler.axes(Role.FREE), [axis])
-    pairs = split_off_pairs(scheduler, target) if axis and axis.role is Role.FREE else []
-    reduced = without(scheduler.axes(Role.REDUCED), [axis, *pairs])
+    tensorized = split_off_instruction(scheduler, target) if axis and axis.role is Role.FREE else []
+    reduced = without(scheduler.axes(Role.REDUCED), [axis, *tensorized])
     work = _work_per_term(nest)
     is_unrolled = _is_worth_unrolling(nest, reduced)
+    fields = _fields_of_a_word(scheduler, axis, reduced) if not is_unrolled else []
+    reduced = without(reduced, fields)
     vectors: Axes = []
     vector: Axes = []
     if axis:
-        vectors, vector = scheduler.split(axis, _accumulator_lanes(axis, width, work, is_unrolled))
+        vectors, vector = scheduler.split(axis, _accumulator_lanes(axis, width, 0 if fields else work, is_unrolled))
     if axis and axis.role is Role.REDUCED:
         reduced += vectors
         vectors = []
     elif is_unrolled:
-        return CpuTiling(free + vectors, unrolled=reduced, pairs=pairs, vector=vector)
+        return CpuTiling(free + vectors, unrolled=reduced, tensorized=tensorized, vector=vector)
 
     # Summing in blocks of about the square root of the length keeps the rounding error small.
     blocks: Axes = []
@@ -156,7 +183,17 @@ def _tile_reduction(scheduler: Scheduler, axis: Axis | None, width: int, target:
         vectors, along_row = scheduler.tile(vectors, _VECTORS_PER_BAND)
         bands, down_column = scheduler.tile(reduced, _WORK_PER_VISIT / work)
         reduced = bands + along_row + down_column
-    return CpuTiling(free + vectors, blocks, reduced=reduced, pairs=pairs, vector=vector)
+    return CpuTiling(free + vectors, blocks, reduced=reduced, unrolled=fields, tensorized=tensorized, vector=vector)
+
+
+def _fields_of_a_word(scheduler: Scheduler, axis: Axis | None, reduced: Axes) -> Axes:
+    """The innermost reduced loop, if it only takes apart the words that vectors load. It is to be unrolled."""
+    schedule = scheduler.schedule
+    if not axis or axis.role is Role.REDUCED or len(reduced) < 2 or not are_static(reduced[-1:]):
+        return []
+    loads = (schedule.variables(node) for node in schedule.nest.repeated if node.op == "load")
+    moves_vectors = any({axis.symbol, reduced[-1].symbol} <= variables for variables in loads)
+    return [] if moves_vectors or points(reduced[-1:]) > _MOST_FIELDS else reduced[-1:]
 
 
 def _accumulator_lanes(axis: Axis, width: int, work: int, is_unrolled: bool) -> int:

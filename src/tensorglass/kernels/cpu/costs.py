@@ -18,6 +18,8 @@ _HORIZONTAL_REDUCTION = 24
 """The cost of combining the lanes of a vector accumulator."""
 _LATENCY = 6
 """What a scalar accumulator loses by waiting for its last update."""
+_BYTES_COPIED = 2
+"""From one place in memory to another by one core, in the time of an instruction."""
 _LONGEST_SHUFFLED_STRIDE = 4
 """Up to this stride, a vector is picked out of whole vectors, and is not gathered lane by lane."""
 
@@ -100,3 +102,12 @@ def _access_cost(stride: Size | None, vectors_per_point: float) -> float:
     if distance <= _LONGEST_SHUFFLED_STRIDE:
         return min(SCATTERED, 3 * distance * vectors_per_point)
     return SCATTERED
+
+
+def copying_cost(schedule: NestSchedule) -> float:
+    """The time in instructions that memory needs for a nest that only copies, however few of those it takes."""
+    nest = schedule.nest
+    if nest.fold or any(write.value.op != "load" for write in nest.writes):
+        return 0
+    moved = sum(write.value.dtype.bytes for write in nest.writes)
+    return moved * points([loop.axis for loop in schedule.loops]) / _BYTES_COPIED

@@ -12,7 +12,7 @@ moves with: the columns. The other is broadcast, and the axes that only it moves
                     accumulators[height, vectors] += broadcast * vector
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, permutations, product
 
@@ -23,7 +23,7 @@ from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Size, estimate
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.cpu import costs
-from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_pairs, tasks_wanted
+from tensorglass.kernels.cpu.tiling import CpuTiling, split_off_instruction, tasks_wanted
 from tensorglass.kernels.schedule.scheduler import Axes, Scheduler, are_static, ceil_div, points, without
 from tensorglass.kernels.schedule.schedules import NestSchedule, sum_of_products
 from tensorglass.kernels.schedule.steps import narrow_factors
@@ -94,8 +94,15 @@ def _candidates(scheduler: Scheduler, target: Target) -> Iterator[RegisterTile]:
             if columns.symbol in schedule.variables(broadcast):
                 continue
             moving = [name for name, load in loads.items() if columns.symbol in schedule.variables(load)]
-            if len(moving) == 1:
-                yield from _tile_shapes(scheduler, target, columns, rows, moving[0], broadcast)
+            if panel := _panel_among(schedule, moving):
+                yield from _tile_shapes(scheduler, target, columns, rows, panel, broadcast)
+
+
+def _panel_among(schedule: NestSchedule, loads: Sequence[str]) -> str | None:
+    """The load that gives the vectors. Any others, such as scales, must move with fewer of the loops."""
+    variables = {name: schedule.variables(schedule.loads[name]) for name in loads}
+    panel = max(loads, key=lambda name: len(variables[name]), default=None)
+    return panel if panel and all(variables[name] < variables[panel] for name in loads if name != panel) else None
 
 
 def _tile_shapes(
@@ -120,6 +127,8 @@ def _tile_shapes(
 
 def _widening_costs(schedule: NestSchedule, panel: str, broadcast: Node) -> tuple[float, float]:
     """What narrow factors add to a rank-1 update, for each vector of the panel and for each row."""
+    if narrow_factors(schedule.nest, 4):  # words of both are used as they are
+        return 0, 0
     per_vector = _COST_OF_WIDENING if schedule.loads[panel].dtype.bytes < 4 else 0
     # A scalar takes a whole instruction to widen, except that a pair of s16 is broadcast as it is.
     loaded = [node.dtype for node in post_order([broadcast]) if node.op == "load"]
@@ -184,8 +193,8 @@ def _is_prepacked(scheduler: Scheduler, index: Size, columns: Axis, width: int) 
     """Whether a factor already lies as a panel would: each term's vectors come soon after the last one's."""
     along = scheduler.schedule.stride(index, columns)
     down = scheduler.schedule.stride(index, scheduler.axes(Role.REDUCED)[-1])
-    if along == 2:  # pairs of terms lie side by side, as a dot-product instruction takes them
-        return down == 1 and bool(narrow_factors(scheduler.schedule.nest))
+    if along in (2, 4):  # a few terms lie side by side, as a dot-product instruction takes them
+        return down == 1 and bool(narrow_factors(scheduler.schedule.nest, estimate(along)))
     return along == 1 and down is not None and abs(estimate(down)) <= width * _MOST_VECTORS
 
 
@@ -227,10 +236,10 @@ def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threa
 
     # The terms: blocks whose panel fits the cache, then the micro-kernel's loop, unrolled a little.
     depth = min(_LONGEST_BLOCK, _PANEL_BYTES // (bytes_per_term * points(neighbours)))
-    pairs = split_off_pairs(scheduler, target)
-    blocks, reduced = _block_terms(scheduler, without(scheduler.axes(Role.REDUCED), pairs), index, depth)
+    tensorized = split_off_instruction(scheduler, target)
+    blocks, reduced = _block_terms(scheduler, without(scheduler.axes(Role.REDUCED), tensorized), index, depth)
     # LLVM would reassociate unrolled sums of integers, and run out of registers.
-    most_unrolled = 1 if pairs else _UNROLLED_FMAS // points(tile_rows + vectors)
+    most_unrolled = 1 if tensorized else _UNROLLED_FMAS // points(tile_rows + vectors)
     reduced, unrolled_terms = _unroll_terms(scheduler, reduced, most_unrolled)
 
     # Blocks of rows, made smaller if there would be too few tasks.
@@ -249,11 +258,20 @@ def tile_product(scheduler: Scheduler, tile: RegisterTile, target: Target, threa
         middle=neighbours + rows,
         reduced=reduced,
         unrolled=unrolled_terms + tile_rows + vectors,
-        pairs=pairs,
+        tensorized=tensorized,
         vector=vector,
-        staged=tile.panel if packs else None,
+        staged=_staged(schedule, tile, packs, all_rows),
         prefetched=tile.panel if prefetches else None,
     )
+
+
+def _staged(schedule: NestSchedule, tile: RegisterTile, packs: bool, all_rows: int) -> str | None:
+    """What to pack. A factor that is dequantised is worth computing once, if there are enough rows to share it."""
+    computed = {name: node for name, node in schedule.stageable.items() if name not in schedule.loads}
+    factor = next((name for name, node in computed.items() if node is not tile.broadcast), None)
+    if factor and all_rows >= _FEWEST_ROWS_TO_PACK:
+        return factor
+    return tile.panel if packs else None
 
 
 def _block_terms(scheduler: Scheduler, reduced: Axes, index: Size, depth: int) -> tuple[Axes, Axes]:

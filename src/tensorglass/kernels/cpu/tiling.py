@@ -36,8 +36,8 @@ class CpuTiling:
     reduced: Axes = field(default_factory=list)
     """The loops over one block. A free one among them keeps its accumulators in memory."""
     unrolled: Axes = field(default_factory=list)
-    pairs: Axes = field(default_factory=list)
-    """A reduced loop of two iterations, to become a dot-product instruction."""
+    tensorized: Axes = field(default_factory=list)
+    """A reduced loop of a few iterations, to become a dot-product instruction."""
     vector: Axes = field(default_factory=list)
     staged: str | None = None
     """A load to pack once for each block."""
@@ -48,13 +48,13 @@ class CpuTiling:
         """Take the steps that give these loops. `threads` is None inside a loop over rows, which has the tasks."""
         parallel, outer, blocks = self._cut_tasks(scheduler, cost, threads)
         around_block = parallel + outer + blocks
-        micro_kernel = self.reduced + self.unrolled + self.pairs + self.vector
+        micro_kernel = self.reduced + self.unrolled + self.tensorized + self.vector
         in_block = self.middle + micro_kernel
         scheduler.reorder(around_block + in_block)
         for axis in parallel:
             scheduler.do(Parallelize(axis.name))
         scheduler.unroll_and_vectorize(self.unrolled, self.vector)
-        for axis in self.pairs:
+        for axis in self.tensorized:
             scheduler.do(Tensorize(axis.name))
         if self.staged:
             scheduler.do(StageLoad(self.staged, in_block[0].name))
@@ -92,17 +92,25 @@ def _task_size(cost: float, threads: int) -> float | None:
     return min(max(even_share, _SMALLEST_TASK), _LARGEST_TASK)
 
 
-def split_off_pairs(scheduler: Scheduler, target: Target) -> Axes:
-    """Split two terms off the innermost reduced loop, if a dot-product instruction can take them. Returns that loop."""
-    if not (target.dot_pairs and narrow_factors(scheduler.schedule.nest)):
-        return []
-    *others, innermost = scheduler.axes(Role.REDUCED)
-    has_tail = any(innermost.symbol in limit.variables for limit in scheduler.schedule.limits)
-    # Some other reduced loop must remain, for the blocks and the micro-kernel.
-    if has_tail or innermost.extent % 2 != 0 or innermost.extent == 0 or (innermost.extent == 2 and not others):
-        return []
-    _, pairs = scheduler.split(innermost, 2)
-    return pairs
+def terms_per_instruction(scheduler: Scheduler, target: Target) -> int:
+    """How many terms of the innermost reduced loop a dot-product instruction can take at once, or else 1."""
+    for count in 4, 2:
+        factors = narrow_factors(scheduler.schedule.nest, count)
+        if not (factors and target.has_dot(factors.lhs, factors.rhs, factors.saturates)):
+            continue
+        *others, innermost = scheduler.axes(Role.REDUCED)
+        has_tail = any(innermost.symbol in limit.variables for limit in scheduler.schedule.limits)
+        # Some other reduced loop must remain, for the blocks and the micro-kernel.
+        leaves_a_loop = innermost.extent != count or bool(others)
+        if not has_tail and innermost.extent % count == 0 and innermost.extent != 0 and leaves_a_loop:
+            return count
+    return 1
+
+
+def split_off_instruction(scheduler: Scheduler, target: Target) -> Axes:
+    """Split the terms of one dot-product instruction off the innermost reduced loop. Returns their loop, if any."""
+    _, terms = scheduler.split(scheduler.axes(Role.REDUCED)[-1], terms_per_instruction(scheduler, target))
+    return terms
 
 
 def tasks_wanted(threads: int) -> int:

@@ -27,6 +27,8 @@ def packing_loops(schedule: NestSchedule, load: Node, loops: Sequence[Loop]) -> 
     If vectors would run across the rows of the source, a stretch of each row is unrolled around them.
     The emitter then loads whole rows, and transposes them in registers.
     """
+    if load.op != "load":  # a factor that is computed, for which unrolled loops give constants
+        return list(loops), {}
     strides = {loop: schedule.stride(load.attributes["index"], loop.axis) for loop in loops}
     row = _contiguous_loops(schedule, loops[:-1], strides)
     stretch_length = gcd(iterations(row), _WIDEST_TRANSPOSE)

@@ -15,9 +15,9 @@ from dataclasses import replace
 from itertools import chain, pairwise
 
 from tensorglass.ir.loops import Block, For, If, Kernel, Local, Mode, Statement, Store, Substitution
-from tensorglass.ir.nests import Sweep
+from tensorglass.ir.nests import Axis, Sweep
 from tensorglass.ir.nodes import Node
-from tensorglass.ir.sizes import Atom, Size, substitute
+from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, substitute
 from tensorglass.kernels.gpu.barriers import with_barriers
 from tensorglass.kernels.gpu.cooperation import SharedTile, ThreadAccumulators
 from tensorglass.kernels.lower.accumulators import Accumulators
@@ -25,13 +25,16 @@ from tensorglass.kernels.lower.fetching import packing_loops, prefetches
 from tensorglass.kernels.lower.placement import place_nodes
 from tensorglass.kernels.lower.tails import LoopContext
 from tensorglass.kernels.lower.tiles import Tile, rolled
-from tensorglass.kernels.schedule.scheduler import instruction_count
-from tensorglass.kernels.schedule.schedules import KernelSchedule, NestSchedule, iterations
+from tensorglass.kernels.schedule.scheduler import instruction_count, is_contiguous_across
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Loop, NestSchedule, iterations
 from tensorglass.kernels.schedule.steps import Accumulate, PrefetchLoad, StageLoad, Tensorize, narrow_factors
-from tensorglass.primitives.scalar import Scalar, multiply_add, scalar_op
+from tensorglass.primitives.elementwise.dot_products import dot_words, pack_word
+from tensorglass.primitives.scalar import Scalar, multiply_add
 
 _MOST_UNROLLED_WORK = 160
 """In instructions. An epilogue that would take more runs in a loop, from a spilled copy of the accumulators."""
+_WIDE_VECTORS = (8, 16, 32, 64)
+_Point = Mapping[Atom, Size]
 
 
 def lower(schedule: KernelSchedule) -> Kernel:
@@ -97,7 +100,7 @@ class _NestLowering:
         return self.schedule.position[step.before]
 
     def _tile_for(self, stage: StageLoad) -> Tile:
-        load = self.schedule.loads[stage.load]
+        load = self.schedule.stageable[stage.load]
         position = self._position_of(stage)
         variables = self.schedule.variables(load)
         loops = [loop for loop in self.loops[position:] if loop.axis.symbol in variables]
@@ -130,16 +133,16 @@ class _NestLowering:
             levels[start] = kind(self.fold, self.loops[start:], self.loops[start:end])
         return levels
 
-    def _substitution(self, accumulated: Sequence[Node], position: int) -> Substitution:
+    def _substitution(self, accumulated: Sequence[Node], position: int, at: _Point | None = None) -> Substitution:
         """Rewrites nodes for code before the loop at `position`, which sees what was packed there or further out."""
         nodes = {
-            self.schedule.loads[stage.load]: packed
+            self.schedule.stageable[stage.load]: packed
             for stage, packed in self.packed_loads.items()
             if self._position_of(stage) <= position
         }
         if self.fold and accumulated:
             nodes.update(zip(self.fold.totals, accumulated, strict=True))
-        return _AxesToLoops(self.schedule, self.outer, nodes)
+        return _AxesToLoops(self.schedule, {**self.outer, **(at or {})}, nodes)
 
     def _lower_from(self, position: int, context: LoopContext) -> Block:
         """Lower everything from one loop inwards."""
@@ -149,7 +152,7 @@ class _NestLowering:
                 return self._update() if self.fold else self._stores()
             hints = self._prefetches(position)
             if self.loops[position].axis.symbol == self.tensorized:
-                loop = self._lower_from(position + 1, context)  # whose update does both iterations
+                loop = self._lower_from(position + 1, context)  # whose update does all its iterations
             else:
                 loop = context.loop(self.loops[position], lambda inner: hints + self._lower_from(position + 1, inner))
             return self._packing(position, context) + self._with_accumulators(position, context, loop)
@@ -173,7 +176,7 @@ class _NestLowering:
         block: Block = ()
         for stage, tile in self.stages.items():
             if self._position_of(stage) == position:
-                block += tile.declare() + self._pack(self.schedule.loads[stage.load], tile, context)
+                block += tile.declare() + self._pack(self.schedule.stageable[stage.load], tile, context)
         return block
 
     def _pack(self, load: Node, tile: Tile, context: LoopContext) -> Block:
@@ -212,7 +215,7 @@ class _NestLowering:
         innermost = self.levels[max(self.levels)]
         substitution = self._substitution(innermost.load(), len(self.loops))
         if self.tensorized:
-            return innermost.store([self._dot_pairs(self.tensorized, substitution)])
+            return innermost.store([self._dot_words(self.tensorized, substitution)])
         updated = [substitution.node(node) for node in self.fold.updated]
         if self.fold.identity and updated[0].op == "add" and updated[0].dtype.is_float:
             accumulator, term = updated[0].operands
@@ -221,14 +224,20 @@ class _NestLowering:
                 updated = [multiply_add(Scalar(a), Scalar(b), Scalar(accumulator)).node]
         return innermost.store(updated)
 
-    def _dot_pairs(self, variable: Atom, substitution: Substitution) -> Node:
-        """The accumulator after both iterations of the tensorized loop."""
-        assert self.fold
-        factors = [substitution.node(factor) for factor in narrow_factors(self.schedule.nest)]
-        both = [Substitution({variable: iteration}) for iteration in (0, 1)]
-        pairs = [Scalar(iteration.node(factor)) for factor in factors for iteration in both]
+    def _dot_words(self, variable: Symbol, substitution: Substitution) -> Node:
+        """The accumulator after all the iterations of the tensorized loop."""
+        count = estimate(variable.extent or 0)
+        factors = narrow_factors(self.schedule.nest, count)
+        assert self.fold and factors
+        iterations = [Substitution({variable: number}) for number in range(count)]
+
+        def word(factor: Node) -> list[Scalar]:
+            in_loops = substitution.node(factor)
+            return [pack_word([Scalar(iteration.node(in_loops)) for iteration in iterations])]
+
         total = Scalar(substitution.node(self.fold.totals[0]))
-        return scalar_op("dot-pairs", total.dtype, *pairs, total).node
+        left, right = word(factors.left), word(factors.right)
+        return dot_words(left, right, total, factors.lhs, factors.rhs, factors.saturates).node
 
     def _epilogue(self, context: LoopContext, level: Accumulators, results: Sequence[Node]) -> Block:
         """Compute and store what follows from the finished reduction."""
@@ -240,12 +249,31 @@ class _NestLowering:
             return context.around(level.free, self._stores(results))
         spilled = Tile("spilled", [node.dtype for node in results], level.free)
         spill = spilled.declare() + context.around(level.free, spilled.store(results))
-        return spill + context.around(rolled(level.free), self._stores(spilled.load()))
+        loops, at = self._with_wider_vectors(context, level.free)
+        return spill + context.around(rolled(loops), self._stores(spilled.load(at), at))
 
-    def _stores(self, results: Sequence[Node] = ()) -> Block:
+    def _with_wider_vectors(self, context: LoopContext, loops: Sequence[Loop]) -> tuple[Sequence[Loop], _Point]:
+        """Join the vectors of a tile's row into one, if they lie side by side, and give the old variables' values.
+
+        A long epilogue is a chain of dependent instructions. The chains of several registers then overlap.
+        """
+        if len(loops) < 2 or (loops[-2].mode, loops[-1].mode) != (Mode.UNROLLED, Mode.VECTOR):
+            return loops, {}
+        if any(self.schedule.stageable[stage.load] in self.schedule.nest.final for stage in self.stages):
+            return loops, {}  # a staged copy is laid out by the old loops
+        outer, inner = loops[-2].axis, loops[-1].axis
+        lanes = estimate(outer.extent * inner.extent)
+        has_tail = any({outer.symbol, inner.symbol} & limit.variables for limit in context.limits)
+        indices = (self.schedule.indices[index] for index in self.schedule.nest.epilogue_indices())
+        if has_tail or lanes not in _WIDE_VECTORS or not all(is_contiguous_across(i, outer, inner) for i in indices):
+            return loops, {}
+        lane = Symbol(inner.name, lanes)
+        return [*loops[:-2], Loop(Axis(lane, inner.role), Mode.VECTOR)], {outer.symbol: 0, inner.symbol: lane.size}
+
+    def _stores(self, results: Sequence[Node] = (), at: _Point | None = None) -> Block:
         """The writes of the nest at one point. All their values are computed before the first store."""
         position = min(self.levels, default=len(self.loops))
-        substitution = self._substitution(results, position)
+        substitution = self._substitution(results, position, at)
         writes = self.schedule.nest.writes
         block: list[Statement] = [substitution.node(root) for write in writes for root in write.roots]
         for write in writes:

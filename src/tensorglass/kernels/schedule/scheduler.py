@@ -138,7 +138,7 @@ class Scheduler:
         for outer, inner in pairwise(self.axes()):
             if outer.role is not inner.role or inner.longest != inner.extent:
                 continue
-            if all(_is_contiguous_across(index, outer, inner) for index in indices):
+            if all(is_contiguous_across(index, outer, inner) for index in indices):
                 return MergeLoops(outer.name, inner.name)
         return None
 
@@ -164,6 +164,7 @@ def _divisions(index: Size) -> list[tuple[Size, int]]:
     return found
 
 
-def _is_contiguous_across(index: Size, outer: Axis, inner: Axis) -> bool:
+def is_contiguous_across(index: Size, outer: Axis, inner: Axis) -> bool:
+    """Whether an index moves evenly through two nested loops, as it would through one."""
     step = sizes.stride(index, inner.symbol)
     return step is not None and sizes.stride(index, outer.symbol) == step * inner.extent

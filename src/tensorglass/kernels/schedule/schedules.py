@@ -124,6 +124,15 @@ class NestSchedule:
         nodes = dict.fromkeys(self.nest.repeated + self.nest.final)
         return {fresh(node.attributes["buffer"].name): node for node in nodes if node.op == "load"}
 
+    @cached_property
+    def stageable(self) -> Mapping[str, Node]:
+        """The loads, and each factor of a sum of products that takes several, such as weights with their scales."""
+        fold = sum_of_products(self.nest)
+        factors = fold.term.operands if fold else ()
+        computed = [factor for factor in factors if sum(node.op == "load" for node in post_order([factor])) > 1]
+        fresh = Names().take(self.loads).fresh
+        return {**self.loads, **{fresh("factor"): factor for factor in computed}}
+
     def variables(self, *roots: Node) -> frozenset[Atom]:
         """The symbols that some nodes depend on."""
         indexed = (node for node in post_order(roots) if node.op in ("load", "index"))

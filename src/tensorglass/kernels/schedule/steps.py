@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensorglass.formats.tg.spelling import name_text
 from tensorglass.ir import dtypes, sizes
@@ -25,7 +26,7 @@ from tensorglass.kernels.schedule.schedules import (
     iterations,
     sum_of_products,
 )
-from tensorglass.primitives.elementwise.dot_products import fits_s16
+from tensorglass.primitives.elementwise.dot_products import SATURATION_BOUND, field_for
 
 _MOST_ITERATIONS = {Mode.UNROLLED: 64, Mode.VECTOR: MOST_LANES, Mode.THREAD: MOST_THREADS}
 
@@ -151,9 +152,9 @@ class Unroll(_SetMode):
 
 
 class Tensorize(_SetMode):
-    """Compute the two iterations of a reduced loop as one dot-product instruction, such as x86's `pmaddwd`.
+    """Compute all the iterations of a short reduced loop as one dot-product instruction, such as x86's `pmaddwd`.
 
-    The nest must sum products in s32, of factors that are widened from 16 bits or fewer. The sum stays exact.
+    The nest must sum products of narrow factors: two at a time of 16 bits, or four of 8. Integer sums stay exact.
     """
 
     keyword = "tensorize"
@@ -161,11 +162,14 @@ class Tensorize(_SetMode):
 
     def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
         loop = schedule.loop(self.loop)
-        if not narrow_factors(schedule.nest):
-            return Refusal("{name} is not part of a sum in s32 of products of 16-bit integers", name=self.loop)
+        counts = [count for count in (2, 4) if narrow_factors(schedule.nest, count)]
+        if not counts:
+            template = "{name} is not part of a sum in s32 of products of 16-bit integers, or in f32 of bf16"
+            return Refusal(template, name=self.loop)
         has_tail = any(loop.axis.symbol in limit.variables for limit in schedule.limits)
-        if not loop.is_reduced or loop.axis.extent != 2 or has_tail:
-            return Refusal("{name} is not a reduced loop of just 2 iterations", name=self.loop)
+        if not loop.is_reduced or loop.axis.extent not in counts or has_tail:
+            allowed = " or ".join(map(str, counts))
+            return Refusal("{name} is not a reduced loop of just {allowed} iterations", name=self.loop, allowed=allowed)
         return super().apply(schedule)
 
     def check_position(self, schedule: NestSchedule) -> Refusal | None:
@@ -178,14 +182,29 @@ class Tensorize(_SetMode):
         return None
 
 
-def narrow_factors(nest: Nest) -> list[Node]:
-    """The two factors of a nest that `tensorize` applies to, as they are before they are widened. Otherwise none."""
+class NarrowFactors(NamedTuple):
+    """The two factors of a sum of products, before they are widened, as a dot-product instruction would take them."""
+
+    left: Node
+    right: Node
+    lhs: str
+    rhs: str
+    saturates: bool
+    """Whether the instruction may be one that saturates, since the factors are too small for it to."""
+
+
+def narrow_factors(nest: Nest, count: int) -> NarrowFactors | None:
+    """The factors of a nest, if `tensorize` applies to `count` of its terms."""
     fold = sum_of_products(nest)
-    if not fold:
-        return []
-    sources = [factor.operands[0] for factor in fold.term.operands if factor.op == "convert"]
-    is_narrow = len(sources) == 2 and all(fits_s16(source.dtype) for source in sources)
-    return sources if is_narrow and fold.term.dtype is dtypes.s32 else []
+    if not fold or any(factor.op != "convert" for factor in fold.term.operands):
+        return None
+    left, right = (factor.operands[0] for factor in fold.term.operands)
+    lhs, rhs = field_for(left.dtype, count), field_for(right.dtype, count)
+    total = dtypes.f32 if lhs == "bf16" else dtypes.s32
+    if not lhs or not rhs or (lhs == "bf16") != (rhs == "bf16") or fold.term.dtype is not total:
+        return None
+    is_small = right.op == "assume-bounded" and right.attributes["bound"] <= SATURATION_BOUND
+    return NarrowFactors(left, right, lhs, rhs, is_small and (lhs, rhs) == ("u8", "s8"))
 
 
 class Vectorize(_SetMode):
@@ -273,12 +292,13 @@ class _OnLoad(ScheduleStep):
         return [self.before]
 
     def apply(self, schedule: NestSchedule) -> NestSchedule | Refusal:
-        if self.load not in schedule.loads:
-            return Refusal("there is no load {load}, only {loads}", load=self.load, loads=list(schedule.loads))
+        choices = schedule.stageable if isinstance(self, StageLoad) else schedule.loads
+        if self.load not in choices:
+            return Refusal("there is no load {load}, only {loads}", load=self.load, loads=list(choices))
         if any(isinstance(step, type(self)) and step.load == self.load for step in schedule.steps):
             return Refusal("{load} is already {done}", load=self.load, done=self.participle)
         written = {write.buffer for write in schedule.nest.writes}
-        for node in post_order([schedule.loads[self.load]]):
+        for node in post_order([choices[self.load]]):
             if node.op == "total" or node.attributes.get("buffer") in written:
                 return Refusal("{load} depends on what the nest itself computes", load=self.load)
         return schedule
@@ -291,11 +311,17 @@ class StageLoad(_OnLoad):
     """Before a loop, copy what it will load into a buffer, in the order in which it is used.
 
     This is the packing of BLIS, and the `cache_read` of TVM. On a GPU, outside the thread loops, the
-    threads of a block make the copy together, in shared memory.
+    threads of a block make the copy together, in shared memory. In place of a load, it takes a whole `factor` of a
+    product, which is then computed only once.
     """
 
     keyword = "stage"
     participle = "staged"
+
+    def check_position(self, schedule: NestSchedule) -> Refusal | None:
+        if self.load not in schedule.loads and schedule.is_around_threads(schedule.position[self.before]):
+            return Refusal("threads can stage only a load together, and {load} is none", load=self.load)
+        return super().check_position(schedule)
 
 
 class PrefetchLoad(_OnLoad):

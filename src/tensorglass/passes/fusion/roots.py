@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import estimate
@@ -152,6 +153,8 @@ def _should_materialise(node: Node, demand: _Demand) -> Refusal | None:
         return None
     if demand.rereader:
         return Refusal("%{user.name} reads each element many times", user=demand.rereader)
+    if _quantises(node):
+        return Refusal("it is the narrowest form of its values, so it is the one to store if any is")
     if not demand.repeats:
         return None
     full_size = {operand for operand in node.operands if operand.op not in ("broadcast", "iota", "constant")}
@@ -160,6 +163,11 @@ def _should_materialise(node: Node, demand: _Demand) -> Refusal | None:
     if demand.broadcaster:
         return Refusal("%{user.name} repeats each element", user=demand.broadcaster)
     return Refusal("it is needed in several places, and computing it in each would cost more")
+
+
+def _quantises(node: Node) -> bool:
+    is_narrow = node.op == "convert" and node.dtype.kind in Kind.INTEGER and node.dtype.bits == 8
+    return is_narrow and node.operands[0].dtype.is_float and node.tensor.size != 1
 
 
 def _propagate_demand(demand: _Demand, node: Node, operand: Node, operand_demand: _Demand) -> None:

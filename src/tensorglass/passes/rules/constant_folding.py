@@ -67,6 +67,8 @@ def fold_constants(node: Node, module: Module) -> Node | Refusal:
         return Refusal("it depends on a symbolic size")
     if estimate(node.tensor.size) > sum(map(_stored_size, node.operands)):
         return Refusal("the result would take more memory than the operands")
+    if node.op == "assume-bounded":
+        return Refusal("a kernel needs its promise")
     if _widens_weights(node):
         return Refusal("narrow weights stay narrow, since a product can widen them in registers")
     if node.op == "broadcast" and not node.operands[0].shape:

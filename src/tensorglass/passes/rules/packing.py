@@ -17,7 +17,7 @@ from tensorglass.matching.rules import Label, Rule, rule
 from tensorglass.passes.fusion.roots import MOST_GROWTH, constant_bytes
 from tensorglass.passes.licm import invariant_state, loop_bodies
 from tensorglass.primitives.context import OpContext, other_axes
-from tensorglass.primitives.elementwise.dot_products import fits_s16
+from tensorglass.primitives.elementwise.dot_products import field_for
 from tensorglass.primitives.products import convolution_axes, summed_axes
 from tensorglass.tracing import graph
 
@@ -38,6 +38,8 @@ def packing_rule(module: Module, target: Target) -> Rule:
         constant_bytes(unseen, constants)
         if x in constants or not 0 < estimate(weights.tensor.bytes) <= MOST_GROWTH * constants.get(weights, 0):
             return Refusal("its second operand is not a stored constant, or both are")
+        if weights.op == "dequantise-words":
+            return Refusal("its weights are packed already")
         ctx = OpContext(node, module)
         columns, summed = _column_axis(ctx), summed_axes(ctx)
         width = target.panel_bytes // max(4, node.dtype.bytes)
@@ -47,9 +49,12 @@ def packing_rule(module: Module, target: Target) -> Rule:
             or not _fills_panels(node, columns, width)
         ):
             return Refusal("its weights do not fill panels")
-        if target.dot_pairs and _is_summed_in_pairs(node, summed):
-            return replace(node, operands=(x, _packed_in_pairs(weights, columns, summed, width)))
-        return replace(node, operands=(x, _packed(weights, columns, summed, width)))
+        # A promise about the weights stays in the product's kernel, where it decides the instruction.
+        source = weights.operands[0] if weights.op == "assume-bounded" else weights
+        stored = _packed_by_words(source, columns, summed, width, _terms_per_word(node, summed, target))
+        if source is not weights:
+            stored = graph.apply(weights.op, stored, **weights.attributes)
+        return replace(node, operands=(x, stored))
 
     return pack_constant_weights
 
@@ -71,21 +76,29 @@ def _fills_panels(node: Node, columns: int, width: int) -> bool:
     return groups in (1, extent) or extent // groups % width == 0 or extent // groups < width
 
 
-def _is_summed_in_pairs(node: Node, summed: Sequence[int]) -> bool:
-    """Whether a dot-product instruction will take the terms of a product two at a time."""
-    is_narrow = node.dtype is dtypes.s32 and all(fits_s16(operand.dtype) for operand in node.operands)
-    return is_narrow and bool(summed) and node.operands[1].shape[summed[-1]] % 2 == 0
+def _terms_per_word(node: Node, summed: Sequence[int], target: Target) -> int:
+    """How many terms of a product a dot-product instruction will take at a time, or else 1."""
+    x, weights = node.operands
+    for count in 4, 2:
+        lhs, rhs = field_for(x.dtype, count), field_for(weights.dtype, count)
+        is_exact = node.dtype is dtypes.s32 or (lhs == "bf16" and node.dtype in (dtypes.bf16, dtypes.f32))
+        has_instruction = lhs and rhs and is_exact and target.has_dot(lhs, rhs, weights.op == "assume-bounded")
+        if has_instruction and summed and weights.shape[summed[-1]] % count == 0:
+            return count
+    return 1
 
 
-def _packed_in_pairs(weights: Node, columns: int, summed: Sequence[int], width: int) -> Node:
-    """Like `_packed`, but `[k, n]` is stored as `[n / width, k / 2, width, 2]`."""
+def _packed_by_words(weights: Node, columns: int, summed: Sequence[int], width: int, count: int) -> Node:
+    """Like `packed`, but `[k, n]` is stored as `[n / width, k / count, width, count]`."""
+    if count == 1:
+        return packed(weights, columns, summed, width)
     shape, last = weights.shape, summed[-1]
-    paired = graph.reshape(weights, [*shape[:last], shape[last] // 2, 2, *shape[last + 1 :]])
+    grouped = graph.reshape(weights, [*shape[:last], shape[last] // count, count, *shape[last + 1 :]])
     columns, *summed = (axis + 1 if axis > last else axis for axis in (columns, *summed))
-    return graph.reshape(_packed(paired, columns, summed, width, innermost=[last + 1]), shape)
+    return graph.reshape(packed(grouped, columns, summed, width, innermost=[last + 1]), shape)
 
 
-def _packed(weights: Node, columns: int, summed: Sequence[int], width: int, innermost: Sequence[int] = ()) -> Node:
+def packed(weights: Node, columns: int, summed: Sequence[int], width: int, innermost: Sequence[int] = ()) -> Node:
     """The same weights as a view of a packed copy, in which `[k, n]` is stored as `[n / width, k, width]`."""
     shape = weights.shape
     extent = estimate(shape[columns])

@@ -1,7 +1,7 @@
 """Rules that recognise composites where a model or a dump spells them out in primitives.
 
 Each replaces the nodes by one composite, which keeps them in its function `written`. So the rules are exact, whichever
-way of rounding the program chose. Attention, which has a package of its own, is computed in another order.
+way of rounding the program chose. Attention and quantised products, which are found elsewhere, may round otherwise.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from tensorglass.matching.patterns import Users
 from tensorglass.matching.rules import Label, rule
 from tensorglass.passes.options import Options
 from tensorglass.passes.rules.attention.recognition import recognise_attention
+from tensorglass.passes.rules.block_recognition import recognise_quantised_weights
 from tensorglass.passes.rules.constant_folding import uniform_value
 from tensorglass.passes.trace import Trace
 from tensorglass.primitives.context import OpContext, other_axes, pick
@@ -190,4 +191,10 @@ def _under_the_root(scale: _Statistic, is_inverted: bool) -> _Statistic | None:
     return next(iter(scale.operands_if("rsqrt" if is_inverted else "sqrt")), None)
 
 
-RULES = (recognise_softmax, recognise_log_softmax, recognise_normalisation, recognise_attention)
+RULES = (
+    recognise_softmax,
+    recognise_log_softmax,
+    recognise_normalisation,
+    recognise_attention,
+    recognise_quantised_weights,
+)

@@ -100,11 +100,15 @@ def exp(x: Scalar) -> Scalar:
 def softmax_weight(x: Scalar) -> Scalar:
     """e**x for x <= 0, in half the instructions of `exp`. A NaN, and a result that would be subnormal, give 0."""
     info = np.finfo(x.dtype.numpy)
-    is_normal = x > (info.minexp + 1) * math.log(2)
+    return select(x > (info.minexp + 1) * math.log(2), _exp_in_range(x), 0)
+
+
+def _exp_in_range(x: Scalar) -> Scalar:
+    """e**x, if that is a normal number."""
     exponent, rest = _reduce_by_ln2(x)
     near_one = polynomial(rest, [1, *_expm1_over_x_fit(5 if x.dtype is dtypes.f32 else 11)])
-    bits = near_one.view(exponent.dtype) + (exponent << info.nmant)
-    return select(is_normal, bits.view(x.dtype), 0)
+    bits = near_one.view(exponent.dtype) + (exponent << np.finfo(x.dtype.numpy).nmant)
+    return bits.view(x.dtype)
 
 
 @cache
@@ -188,5 +192,5 @@ def erf(x: Scalar) -> Scalar:
         return instruction("libm.erf", x)
     near, far = _erf_fits()
     inner = multiply_add(polynomial(x * x, near), x, x)
-    outer = 1 - exp(polynomial(capped(abs(x), 4) - 1, far))
-    return select(abs(x) < 1, inner, with_sign_of(outer, x))
+    outer = 1 - _exp_in_range(polynomial(capped(abs(x), 4) - 1, far))
+    return select(abs(x) >= 1, with_sign_of(outer, x), inner)

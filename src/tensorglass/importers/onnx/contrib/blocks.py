@@ -6,10 +6,12 @@ from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import Kind
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Size
+from tensorglass.ir.types import TensorType
 from tensorglass.tracing.library import indexing, linalg
 from tensorglass.tracing.library.movement import need_shape
 from tensorglass.tracing.tracer import Traced, select
 
+_ACCURACY_OF_8_BITS = 4
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _NF4_LEVELS = (
     *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
@@ -32,9 +34,9 @@ def _unpacked(data: Traced, bits: int, count: Size | None = None) -> Traced:
     last = data.axis(-1)
     codes = data
     if bits < 8:
-        shifts = data.tracer.constant(list(range(0, 8, bits)), dtypes.u8)
-        fields = data.unsqueeze(-1).apply("shift-right-logical", shifts) & ((1 << bits) - 1)
-        codes = fields.reshape([*data.shape[:last], data.shape[last] * (8 // bits)])
+        per_byte = 8 // bits
+        fields = data.primitive("bitcast-convert", type=TensorType(dtypes.unsigned(bits), (*data.shape, per_byte)))
+        codes = fields.reshape([*data.shape[:last], data.shape[last] * per_byte])
     return codes if count is None else codes.slice(last, 0, count)
 
 
@@ -55,20 +57,12 @@ def check_packing(bits: int, block_size: int | None, *extents: int) -> None:
         raise Error("K and N must be positive")
 
 
-def dequantise_rows(
-    data: Traced,
-    scales: Traced,
-    zero_points: Traced | None,
-    rows: Size,
-    depth: int,
-    bits: int,
-    block_size: int,
-    g_idx: Traced | None = None,
-) -> Traced:
-    """A matrix of [rows, depth], from packed codes in which each row is padded to whole blocks.
+def _codes_scales_and_zeros(
+    data: Traced, scales: Traced, zero_points: Traced | None, rows: Size, depth: int, bits: int, block_size: int
+) -> tuple[Traced, Traced, Traced]:
+    """Codes of [rows, depth], from packed ones in which each row is padded to whole blocks, and two of [rows, blocks].
 
-    Zero points are floats, or are packed as the codes are, or else are half way up the range of the codes. `g_idx`
-    names the block whose scale each column has, and may be padded too.
+    Zero points are floats, or are packed as the codes are, or else are half way up the range of the codes.
     """
     blocks = sizes.ceiling_divide(depth, block_size)
     codes = _unpacked(_as_matrix(data, rows, blocks * block_size * bits // 8, "the weights"), bits, depth)
@@ -80,8 +74,23 @@ def dequantise_rows(
     else:
         packed = _as_matrix(zero_points, rows, sizes.ceiling_divide(blocks * bits, 8), "the packed zero points")
         zeros = _unpacked(packed, bits, blocks)
+    return codes, scales, zeros
+
+
+def dequantise_rows(
+    data: Traced,
+    scales: Traced,
+    zero_points: Traced | None,
+    rows: Size,
+    depth: int,
+    bits: int,
+    block_size: int,
+    g_idx: Traced | None = None,
+) -> Traced:
+    """A matrix of [rows, depth]. `g_idx` names the block whose scale each column has, and may be padded."""
+    codes, scales, zeros = _codes_scales_and_zeros(data, scales, zero_points, rows, depth, bits, block_size)
     if g_idx is not None:
-        if g_idx.shape != (blocks * block_size,):
+        if g_idx.shape != (scales.shape[1] * block_size,):
             g_idx = need_shape(g_idx, [depth], "g_idx")
         scales, zeros = (indexing.take(each, g_idx.slice(0, 0, depth), 1, from_end=False) for each in (scales, zeros))
         block_size = 1
@@ -103,10 +112,16 @@ def _matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Traced:
-    """`accuracy_level` is the least precision that the model allows for `a`, so f32 meets every level."""
+    """`accuracy_level` is the least precision that the model allows for `a`. Only 8 bits are worth rounding to."""
     check_packing(bits, block_size, K, N)
-    weights = dequantise_rows(b, scales, zero_points, N, K, bits, block_size, g_idx)
-    return plus_bias(linalg.matmul(a, weights.move(0, 1)), bias)
+    if g_idx is not None:
+        weights = dequantise_rows(b, scales, zero_points, N, K, bits, block_size, g_idx)
+        return plus_bias(linalg.matmul(a, weights.move(0, 1)), bias)
+    operands = _codes_scales_and_zeros(b, scales, zero_points, N, K, bits, block_size)
+    rows = need_shape(a, [*a.shape[:-1], K], "A").widened()
+    rounds = accuracy_level == _ACCURACY_OF_8_BITS
+    product = rows.primitive("quantised-dot", *operands, block_size=block_size, rounds_activations=rounds)
+    return plus_bias(product.to(a.dtype), bias)
 
 
 @contrib("MatMulBnb4", only={"transB": 1, "training_mode": 0})

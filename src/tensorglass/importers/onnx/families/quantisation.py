@@ -9,8 +9,8 @@ from tensorglass.importers.onnx.registry import op
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import DType, Kind
 from tensorglass.ir.errors import Error
-from tensorglass.tracing.library import indexing, linalg
-from tensorglass.tracing.library.movement import need_shape
+from tensorglass.tracing.library import linalg
+from tensorglass.tracing.library.movement import need_shape, repeat_each
 from tensorglass.tracing.tracer import Traced, select
 
 
@@ -27,7 +27,8 @@ def _per_element(values: Traced, x: Traced, axis: int, block_size: int = 0) -> T
         return values.reshape([extent, *[1] * (x.rank - axis - 1)])
     shape = [*x.shape[:axis], sizes.ceiling_divide(extent, block_size), *x.shape[axis + 1 :]]
     values = need_shape(values, shape, "a scale or a zero point")
-    return indexing.gather(values, [axis], [x.tracer.iota([extent]) / block_size], axis)
+    whole_blocks = [*shape[:axis], shape[axis] * block_size, *shape[axis + 1 :]]
+    return repeat_each(values, axis, block_size).reshape(whole_blocks).slice(axis, 0, extent)
 
 
 def _to_quantised(steps: Traced, zero: Traced | None, dtype: DType, saturate: int = 1) -> Traced:
@@ -77,8 +78,8 @@ def _dequantise(
 ) -> Traced:
     steps = x.to(dtypes.f32)
     if zero is not None:
-        steps -= _per_element(zero, x, axis, block_size).to(dtypes.f32)
-    result = steps * _per_element(scale, x, axis, block_size).to(dtypes.f32)
+        steps -= _per_element(zero.to(dtypes.f32), x, axis, block_size)
+    result = steps * _per_element(scale.to(dtypes.f32), x, axis, block_size)
     return result.to(numeric_dtype(output_dtype) if output_dtype else _arithmetic_dtype(scale.dtype))
 
 

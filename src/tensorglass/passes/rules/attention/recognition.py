@@ -20,7 +20,6 @@ from tensorglass.ir.types import TensorType
 from tensorglass.matching.patterns import Users
 from tensorglass.matching.rules import Label, rule
 from tensorglass.passes.rules.attention.thin import (
-    REARRANGING,
     View,
     carried,
     inverse_order,
@@ -29,6 +28,7 @@ from tensorglass.passes.rules.attention.thin import (
     transposed,
 )
 from tensorglass.passes.rules.constant_folding import uniform_value
+from tensorglass.passes.rules.views import REARRANGING
 from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext, other_axes, pick
 from tensorglass.primitives.op import Category

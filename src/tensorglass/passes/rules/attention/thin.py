@@ -15,8 +15,6 @@ from tensorglass.ir.sizes import Shape, Size
 from tensorglass.primitives.context import OpContext, pick, place
 from tensorglass.tracing import graph
 
-REARRANGING = ("reshape", "transpose")
-
 
 class View(NamedTuple):
     """A reshape, a transpose or a broadcast, apart from its operand."""

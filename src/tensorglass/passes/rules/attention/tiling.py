@@ -1,18 +1,17 @@
 """Preparing an attention for a CPU: the size of its tiles, and which of them its mask lets it skip."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from math import inf, isqrt
 
-from tensorglass.ir import dtypes, sizes
+from tensorglass.ir import sizes
 from tensorglass.ir.attributes import Enclosed
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import estimate
 from tensorglass.ir.targets import Target
-from tensorglass.ir.types import TensorType
 from tensorglass.matching.rules import Label, Rule, rule
 from tensorglass.passes.rules.constant_folding import uniform_value
+from tensorglass.passes.rules.views import before_widening, under_views
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.online_softmax import AttentionTile
 from tensorglass.tracing.tracer import Traced, traced
@@ -42,9 +41,9 @@ def attention_rule(target: Target) -> Rule:
         tile = _tile_for(query.shape[-2], key.shape[-2], target.vector_bytes // node.dtype.bytes)
         query, key = _with_scale_on_query(query, key)
         if tile.lanes == 1:
-            key, value = (_under_views(each, _before_widening) for each in (key, value))
+            key, value = (under_views(each, before_widening) for each in (key, value))
         elif key.dtype is not node.dtype:  # each element is broadcast many times, so it is widened once
-            key = _under_views(key, lambda source: traced(source).to(node.dtype).node)
+            key = under_views(key, lambda source: traced(source).to(node.dtype).node)
 
         operands = [query, key, value, *sides]
         skips = _may_skip(ctx, tile)
@@ -67,28 +66,6 @@ def _tile_for(queries: sizes.Size, keys: sizes.Size, width: int) -> AttentionTil
     return AttentionTile(max(query_count, lanes), estimate(keys) if is_short else _KEYS, lanes)
 
 
-# Reading the keys and the values in place
-
-
-def _under_views(node: Node, change: Callable[[Node], Node]) -> Node:
-    """The same views, of what `change` makes of their source. So grouped heads are still not repeated in memory."""
-    views = []
-    while node.op in ("reshape", "transpose", "broadcast", "slice"):
-        views.append(node)
-        (node,) = node.operands
-    changed = change(node)
-    if changed is node:
-        return views[0] if views else node
-    for view in reversed(views):
-        changed = Node(view.op, (changed,), view.attributes, TensorType(changed.dtype, view.shape))
-    return changed
-
-
-def _before_widening(node: Node) -> Node:
-    is_widening = node.op == "convert" and node.operands[0].dtype in (dtypes.f16, dtypes.bf16)
-    return node.operands[0] if is_widening and node.dtype is dtypes.f32 else node
-
-
 def _with_scale_on_query(query: Node, key: Node) -> tuple[Node, Node]:
     """`q, k * s -> q * s, k`, since scaling the keys would copy a whole cache. Neither overflows for these scales."""
     scales = []
@@ -100,8 +77,8 @@ def _with_scale_on_query(query: Node, key: Node) -> tuple[Node, Node]:
         scales.append(float(scale))
         return node.operands[0]
 
-    key = _under_views(key, unscaled)
-    return (_under_views(query, lambda source: (traced(source).widened() * scales[0]).node) if scales else query), key
+    key = under_views(key, unscaled)
+    return (under_views(query, lambda source: (traced(source).widened() * scales[0]).node) if scales else query), key
 
 
 # Skipping tiles

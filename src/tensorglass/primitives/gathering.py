@@ -16,7 +16,7 @@ from tensorglass.primitives.context import Evaluation, OpContext, other_axes, pi
 from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.definition import computable
 from tensorglass.primitives.footprints import Footprint, Progression
-from tensorglass.primitives.op import Category, define
+from tensorglass.primitives.op import Category, define, every_operand
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
 
@@ -230,7 +230,7 @@ define(
     reference=_gather,
     element=_gather_element,
     weight=4,
-    rereads=True,
+    rereads=every_operand,
     reads=lambda ctx, wanted: _addressing(ctx).footprints(ctx, wanted, ctx.node.operands[1]),
     reads_sparsely=True,
 )

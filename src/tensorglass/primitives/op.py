@@ -83,8 +83,8 @@ class Op:
     """Roughly the instructions that one element takes, not counting loads."""
     steps: Callable[[OpContext], Size] = lambda ctx: 1
     """How many times that is spent on each element: the length of a sum, for instance."""
-    rereads: bool = False
-    """Whether it may read an element of an operand many times."""
+    rereads: Callable[[OpContext, int], bool] = lambda ctx, operand: False
+    """Whether it may read an element of the operand at this position many times."""
     commutative: bool = False
     identity: Callable[[DType], Any] | None = None
     """For an op that may reduce in any order: the value that changes nothing."""
@@ -123,6 +123,11 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+
+
+def every_operand(ctx: OpContext, operand: int) -> bool:
+    """The `rereads` of an op that may do so with any of its operands."""
+    return True
 
 
 def same_positions(ctx: CostContext, wanted: Footprint) -> list[Footprint | None]:

@@ -19,7 +19,7 @@ from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.elementwise.definition import computable
 from tensorglass.primitives.footprints import Footprint, Progression
 from tensorglass.primitives.movement import pad, unpadded
-from tensorglass.primitives.op import Category, define
+from tensorglass.primitives.op import Category, define, every_operand
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
 from tensorglass.primitives.windows import WINDOW, WindowGeometry
@@ -122,6 +122,12 @@ def _dot_element(scope: Scope, index: Index) -> Scalar:
     return _sum_of_products(scope, _contracted_shape(scope), factors)
 
 
+def _dot_rereads(ctx: OpContext, operand: int) -> bool:
+    """A single row reads each weight once. So a decoder can widen or dequantise its weights as it streams them."""
+    left, _ = _sides(ctx)
+    return operand == 0 or sizes.product(pick(ctx.tensors[0].shape, left.free)) != 1
+
+
 def _dot_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
     left, right = _sides(ctx)
     batch, rows, columns = _split_result(wanted.axes, left)
@@ -143,7 +149,7 @@ define(
     element=_dot_element,
     weight=2,
     steps=lambda ctx: sizes.product(_contracted_shape(ctx)),
-    rereads=True,
+    rereads=_dot_rereads,
     flops=lambda ctx, wanted: 2 * wanted.elements * ctx.steps(),
     reads=_dot_reads,
 )
@@ -293,7 +299,7 @@ define(
     element=_convolution_element,
     weight=2,
     steps=lambda ctx: sizes.product(_kernel_span(ctx)),
-    rereads=True,
+    rereads=every_operand,
     flops=_convolution_flops,
     reads=_convolution_reads,
     reads_sparsely=True,

@@ -20,7 +20,7 @@ from tensorglass.primitives.costing import CostContext
 from tensorglass.primitives.elementwise.conversion import convert
 from tensorglass.primitives.footprints import Footprint
 from tensorglass.primitives.movement import pad, unpadded
-from tensorglass.primitives.op import OPS, Category, define
+from tensorglass.primitives.op import OPS, Category, define, every_operand
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scattering import combine_at
 from tensorglass.primitives.scope import Scope, fetch
@@ -187,7 +187,7 @@ define(
     reference=_reduce_window,
     element=_reduce_window_element,
     steps=lambda ctx: sizes.product(WindowGeometry(ctx).shape),
-    rereads=True,
+    rereads=every_operand,
     flops=_fold_flops,
     reads=_reduce_window_reads,
     reads_sparsely=True,
@@ -280,6 +280,6 @@ define(
     infer=_select_and_scatter_type,
     reference=_select_and_scatter,
     element=_select_and_scatter_element,
-    rereads=True,
+    rereads=every_operand,
     flops=lambda ctx, wanted: ctx.whole(1).elements * math.prod(map(ctx.size, WindowGeometry(ctx).shape)),
 )

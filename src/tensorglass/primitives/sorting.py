@@ -15,7 +15,7 @@ from tensorglass.primitives.attributes import AXES, FUNCTION, HINT, INTEGER, Att
 from tensorglass.primitives.context import Evaluation, OpContext, one_or_tuple
 from tensorglass.primitives.elementwise.comparison import in_total_order
 from tensorglass.primitives.elementwise.definition import computable
-from tensorglass.primitives.op import Category, define
+from tensorglass.primitives.op import Category, define, every_operand
 from tensorglass.primitives.scalar import Scalar, at_most, constant, index_scalar, scalar_op, select
 from tensorglass.primitives.scope import Scope, fetch
 
@@ -151,7 +151,7 @@ define(
     element=_sort_element,
     weight=10,
     steps=lambda ctx: _levels(ctx.tensors[0].shape[ctx["dimensions"][0]]),
-    rereads=True,
+    rereads=every_operand,
     flops=lambda ctx, wanted: ctx.whole(0).elements * ctx.steps() * ctx.flops_of(ctx["to_apply"]),
 )
 
@@ -226,6 +226,6 @@ define(
     element=_top_element,
     weight=10,
     steps=lambda ctx: _levels(ctx.tensors[0].shape[-1]),
-    rereads=True,
+    rereads=every_operand,
     flops=lambda ctx, wanted: ctx.whole(0).elements * ctx.steps(),
 )

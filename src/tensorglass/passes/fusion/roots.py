@@ -181,7 +181,8 @@ def _propagate_demand(demand: _Demand, node: Node, operand: Node, operand_demand
         operand_demand.places.add((root, None if is_single else path))
     if not is_single:
         spreads = node.op == "broadcast" and node.tensor.size != operand.tensor.size
-        operand_demand.rereader = operand_demand.rereader or (node if op.rereads else demand.rereader)
+        rereads = any(op.rereads(OpContext(node), at) for at, each in enumerate(node.operands) if each is operand)
+        operand_demand.rereader = operand_demand.rereader or (node if rereads else demand.rereader)
         operand_demand.broadcaster = operand_demand.broadcaster or (node if spreads else demand.broadcaster)
     if demand.repeats:
         operand_demand.repeated_work = max(operand_demand.repeated_work, demand.repeated_work + op.weight)

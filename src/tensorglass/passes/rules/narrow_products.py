@@ -18,7 +18,7 @@ from tensorglass.ir.targets import Target
 from tensorglass.matching.rules import Label, Rule, rule
 from tensorglass.passes.rules.integer_products import integer_product, spread_over_result
 from tensorglass.passes.rules.small_integers import Dequantised, as_dequantised, as_integers, converted
-from tensorglass.passes.rules.views import before_widening, is_stored, under_views
+from tensorglass.passes.rules.views import before_widening, is_stored, source_of, under_views
 from tensorglass.primitives.context import OpContext, pick
 from tensorglass.primitives.products import summed_axes
 from tensorglass.primitives.windows import WindowGeometry
@@ -63,6 +63,18 @@ def narrowing_rules(target: Target) -> list[Rule]:
         total = converted(integer_product(ctx, left.integers, right.integers, target), dtypes.f32)
         return graph.apply("multiply", total, graph.apply("multiply", left_scales, right_scales))
 
+    @rule(_PRODUCT, Label.EXACT)
+    def widen_weights_in_registers(node: Node, x: Node, weights: Node) -> Node | Refusal:
+        """`dot(x, convert(w)) -> dot(x, w)` in f32, for weights of f16 or bf16 that are constants or inputs."""
+        narrow = under_views(weights, before_widening)
+        if narrow is weights or not _is_plain_f32(node):
+            return _NOT_NARROW
+        if is_stored(narrow):
+            narrow_x = under_views(x, before_widening)
+            has_instruction = narrow_x.dtype is narrow.dtype is dtypes.bf16 and target.has_dot("bf16", "bf16")
+            return replace(node, operands=(narrow_x if has_instruction else x, narrow))
+        return replace(node, operands=(x, narrow)) if source_of(narrow).op == "parameter" else _NOT_NARROW
+
     return [narrow_integer_factors, scale_after_summing, widen_weights_in_registers]
 
 
@@ -82,15 +94,6 @@ def _stay_in_range(left: Dequantised, right: Dequantised) -> bool:
         greatest_product *= greatest
         least_product *= float(factor.magnitudes.min(initial=np.inf, where=factor.magnitudes != 0))
     return smallest <= least_product and greatest_product <= largest
-
-
-@rule(_PRODUCT, Label.EXACT)
-def widen_weights_in_registers(node: Node, x: Node, weights: Node) -> Node | Refusal:
-    """`dot(x, convert(w)) -> dot(x, w)` in f32, for constant weights of f16 or bf16."""
-    narrow = under_views(weights, before_widening)
-    if narrow is weights or not _is_plain_f32(node) or not is_stored(narrow):
-        return _NOT_NARROW
-    return replace(node, operands=(x, narrow))
 
 
 def _is_plain_f32(product: Node) -> bool:

@@ -14,7 +14,7 @@ from tensorglass.primitives import scalar
 from tensorglass.primitives.attributes import HINT, INTEGER
 from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.elementwise.dot_products import dot_words, pack_word
-from tensorglass.primitives.op import Category
+from tensorglass.primitives.op import Category, every_operand
 from tensorglass.primitives.scalar import Scalar
 from tensorglass.primitives.scope import Scope
 from tensorglass.tracing.composites.definition import composite
@@ -181,7 +181,7 @@ def _block_dot_element(scope: Scope, index: Index) -> Scalar:
     element=_block_dot_element,
     weight=2,
     steps=lambda ctx: sizes.product(ctx.tensors[0].shape[-2:]),
-    rereads=True,
+    rereads=every_operand,
     flops=lambda ctx, wanted: 2 * wanted.elements * ctx.steps(),
 )
 def _block_dot(

@@ -148,6 +148,13 @@ class Compilation:
         with self.blaming("codegen"), gc_paused():
             return backend_for(self.options).assemble(kernels, _symbols_of(kernels), self.trace.schedules)
 
+    def copy(self) -> Compilation:
+        """A compilation that has come as far as this one. This one keeps nothing of what it goes on to make."""
+        twin = Compilation(self.input, self.options)
+        with self._lock:
+            twin.source, twin.trace, twin._stages = self.source, self.trace, dict(self._stages)
+        return twin
+
     def specialised(self, sizes: Sizes) -> Compilation:
         """A compilation that goes on from the stage `bound`, with some symbolic sizes fixed."""
         return self._branch("bound", self.options, "specialize", lambda module, *_: specialise(module, sizes))

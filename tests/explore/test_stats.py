@@ -199,7 +199,7 @@ def test_the_peak_of_a_native_program_is_what_it_allocates(name, monkeypatch):
     monkeypatch.setattr(routines, "empty", lambda *asked: lengths.append(asked[-1]) or allocate(*asked))
     tracemalloc.start()
     try:
-        program(x)
+        lengths += [result.nbytes for result in jax.tree.leaves(program(x))]
         _, traced = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

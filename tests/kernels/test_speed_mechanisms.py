@@ -204,7 +204,7 @@ def test_common_functions_are_computed_on_whole_vectors():
     x = np.linspace(0.1, 3, 64, dtype=np.float32)
     assert_close(tg.compile(lower(functions, x))(x), jax.jit(functions)(x))
     calls = set(re.findall(r"= call (.+?) @([\w.]+)", kernel_ir(for_avx2(functions, x))))
-    assert ("<8 x float>", "llvm.fmuladd") in calls
+    assert any(result.endswith("x float>") and name == "llvm.fmuladd" for result, name in calls)
     assert all(result != "float" for result, _ in calls)
 
 

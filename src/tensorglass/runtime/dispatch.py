@@ -42,6 +42,8 @@ from tensorglass.runtime.specialization import FixedSizes, SizePolicy, nothing_f
 from tensorglass.runtime.variants import Variant, VariantTable
 
 Code = NativeCode | InterpretedCode
+_MOST_NODES_KEPT = 1000
+"""The later stages of a larger program take tens of megabytes. They are dropped, and made again if a view asks."""
 
 
 class Execution(NamedTuple):
@@ -306,9 +308,12 @@ class Dispatcher:
         executable = entry.read() if entry and not missed else None
         with compilation.blaming("codegen"):
             if not executable:
-                executable = compilation.assembly.executable(self.options.target)
-                executable = replace(executable, growths=compilation.trace.growths)
-                if entry and module.entry_name in executable.routines:  # or else the driver needs the graphs
+                is_large = sum(len(function.nodes) for function in module.functions.values()) > _MOST_NODES_KEPT
+                working = compilation.copy() if is_large else compilation
+                executable = replace(working.assembly.executable(self.options.target), growths=working.trace.growths)
+                if module.entry_name not in executable.routines:
+                    compilation = working  # the driver needs the graphs
+                elif entry:
                     entry.write(executable)
             return NativeCode(self.device.load(executable), compilation)
 

@@ -138,7 +138,8 @@ def _tile_map(scheduler: Scheduler, axis: Axis | None, width: int) -> CpuTiling:
 
 def _registers_per_vector(nest: Nest, axis: Axis, width: int) -> int:
     """A long chain of dependent instructions runs on several registers, so that they hide one another's latency."""
-    if not _LONG_CHAIN <= costs.arithmetic(nest.final) <= _MOST_UNROLLED_WORK:
+    is_long = _LONG_CHAIN <= costs.arithmetic(nest.final) <= _MOST_UNROLLED_WORK
+    if not is_long or len(nest.writes) > 1:  # several results are several chains already
         return 1
     return next((count for count in (4, 2) if axis.extent % (count * width) == 0), 1)
 

@@ -22,6 +22,7 @@ from tensorglass.tracing import graph
 _MOST_WORK = 1 << 16
 """More is left to a kernel, which runs once when the program is loaded. So weights stay out of the cache."""
 _FEWEST_WEIGHTS = 256
+_MOST_MOVED = 2048
 
 
 def has_data(node: Node) -> bool:
@@ -54,6 +55,12 @@ def _stored_size(node: Node) -> int:
     return estimate(_before_broadcast(node).tensor.size)
 
 
+def _moves_weights(node: Node) -> bool:
+    source = node.operands[0]
+    is_move = node.op in ("reshape", "transpose", "bitcast-convert") and has_data(source)
+    return is_move and sum(extent != 1 for extent in source.shape) > 1 and _stored_size(source) > _MOST_MOVED
+
+
 def _widens_weights(node: Node) -> bool:
     source = node.operands[0]
     is_widening = node.op == "convert" and source.dtype.bytes < node.dtype.bytes and source.dtype.bits <= 16
@@ -63,6 +70,8 @@ def _widens_weights(node: Node) -> bool:
 @rule(satisfies(_has_known_operands, "computed from constants alone"), Label.ROUNDING)
 def fold_constants(node: Node, module: Module) -> Node | Refusal:
     """`op(constant, ...) -> constant`, by the interpreter, unless that is slow or the result is larger."""
+    if _moves_weights(node):
+        return Refusal("a view of weights costs nothing, and a copy would take memory in each version of a model")
     if any(isinstance(part, Polynomial) for part in parts_of((node.shape, dict(node.attributes)))):
         return Refusal("it depends on a symbolic size")
     if estimate(node.tensor.size) > sum(map(_stored_size, node.operands)):

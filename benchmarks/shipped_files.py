@@ -78,7 +78,7 @@ def minilm_long(path):
 
 
 def _quantize_static(source, path, calibration):
-    from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_static
+    from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 
     remaining = iter(calibration)
 
@@ -86,7 +86,9 @@ def _quantize_static(source, path, calibration):
         def get_next(self):
             return next(remaining, None)
 
-    quantize_static(source, path, Reader(), quant_format=QuantFormat.QDQ, per_channel=True)
+    # With its default of s8 activations, ONNX Runtime on x86 takes over half as long again. Our time is the same.
+    settings = {"quant_format": QuantFormat.QDQ, "per_channel": True, "activation_type": QuantType.QUInt8}
+    quantize_static(source, path, Reader(), **settings)
 
 
 @kept("resnet-50-qdq")

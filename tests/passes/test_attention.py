@@ -135,7 +135,7 @@ def causal_inputs(n, m):
     return normal(2, n, 8), normal(2, m, 8, seed=1), normal(2, m, 4)
 
 
-@pytest.mark.parametrize(("n", "m"), [(0, 3), (3, 0), (1, 1), (48, 96), (49, 97), (250, 250), (5, 300)])
+@pytest.mark.parametrize(("n", "m"), [(0, 3), (3, 0), (1, 1), (64, 96), (65, 97), (250, 250), (5, 300)])
 def test_one_kernel_serves_every_size(causal, n, m):
     assert_close(causal.native(*causal_inputs(n, m)), causal.interpreted(*causal_inputs(n, m)))
 

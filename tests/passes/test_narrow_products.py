@@ -317,3 +317,56 @@ def test_scales_at_the_ends_of_the_range_of_f32_are_not_merged(x_scale, w_scale)
     with np.errstate(over="ignore", invalid="ignore"):
         expected = (x * x_scale) @ (weights * w_scale)
     np.testing.assert_allclose(program(x), expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "pads", "uses_winograd"),
+    [
+        ((1, 32, 12, 12), 32, (1, 1, 1, 1), True),
+        ((2, 34, 13, 15), 37, (0, 2, 1, 0), True),
+        ((1, 1820, 12, 12), 32, (1, 1, 1, 1), True),  # four times the largest sum just fits s32
+        ((1, 1840, 12, 12), 32, (1, 1, 1, 1), False),
+        ((1, 32, 8, 8), 32, (1, 1, 1, 1), False),
+    ],
+)
+def test_winograd_is_exact(shape, outputs, pads, uses_winograd):
+    x, weights = codes("u8", *shape), codes("s8", outputs, shape[1], 3, 3)
+    x[:, :, :4, :4], weights[0] = 255, -128
+    graph = f"(uint8{list(shape)} x) => (y) {{ y = ConvInteger<pads = {list(pads)}>(x, w) }}"
+    compilation = Compiled(tg.load(with_weights(model(graph), w=weights)), target=TARGETS["ymm"])
+    assert ("convolution" not in {node.op for node in compilation.lowered.entry.nodes}) == uses_winograd
+    padding = list(zip(pads[:2], pads[2:], strict=True))
+    expected = lax.conv_general_dilated(x.astype(np.int32), weights.astype(np.int32), (1, 1), padding)
+    np.testing.assert_array_equal(run_here(compilation, x), expected)
+
+
+def test_activations_between_quantised_layers_are_stored_in_8_bits():
+    graph = """(uint8[12, 64] x) => (y) {
+      a = DequantizeLinear(x, scale)
+      b = DequantizeLinear(w, scale)
+      hidden = MatMul(a, b)
+      rounded = QuantizeLinear(hidden, scale)
+      c = DequantizeLinear(rounded, scale)
+      product = MatMul(c, b)
+      y = Add(product, c)
+    }"""
+    proto = with_weights(model(graph), w=codes("s8", 64, 64), scale=np.float32(2**-6))
+    first, _ = (
+        x
+        for x in Compiled(tg.load(proto), target=DOT_TARGETS["vnni"]).kernels.kernels.values()
+        if "dot-words" in str(x)
+    )
+    assert [str(buffer.type) for buffer in first.outputs] == ["u8[12, 64]"]
+    assert_agrees(proto, [codes("u8", 12, 64)])
+
+
+@pytest.mark.parametrize("rows", [1, 13])
+def test_half_precision_inputs_are_not_widened_in_memory(rows):
+    module = tg.parse(f"""def @main(%x: f32[{rows}, 64], %w: bf16[50, 64]) {{
+      %wide: f32[50, 64] = convert(%w)
+      %y = dot(%x, %wide, lhs_contracting_dims=[1], rhs_contracting_dims=[1])
+      return %y
+    }}""")
+    compilation, x, weights = Compiled(module), floats(rows, 64), floats(50, 64).astype(ml_dtypes.bfloat16)
+    assert len(compilation.kernels.kernels) == 1
+    assert_close(compilation.native(x, weights), x @ weights.astype(np.float32).T)

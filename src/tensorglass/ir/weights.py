@@ -22,7 +22,8 @@ from tensorglass.ir.locations import Location
 from tensorglass.system.files import read_at, temporary_file
 from tensorglass.system.memory import map_private_file
 
-_PIECE = 1 << 23
+_PIECE = 1 << 17
+"""Linux caches a file in blocks as large as its writes, and reading one row of a table maps a whole block."""
 _ALIGNMENT = 64
 _SECOND = 1_000_000_000
 _FINE_TICK = _SECOND // 50
@@ -43,7 +44,7 @@ class DataFile:
         return self._opened.st_size
 
     def pieces(self, start: int, end: int) -> Iterator[bytes]:
-        """The bytes from `start` to `end`, a few megabytes at a time."""
+        """The bytes from `start` to `end`, a piece at a time."""
         while start < end:
             try:
                 piece = read_at(self._file, start, min(_PIECE, end - start))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from tensorglass.ir import dtypes
 from tensorglass.ir.nests import Axis, Nest, Role
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Size, estimate
@@ -26,6 +27,8 @@ _LONGEST_SHUFFLED_STRIDE = 4
 
 def lanes(nest: Nest, target: Target) -> int:
     """How many of a nest's widest elements fill a register. Narrow ones are mostly computed on as 32 bits."""
+    if not nest.fold and all(node.dtype is dtypes.s16 for node in nest.final):
+        return target.vector_bytes // 2
     stored = [node for node in nest.repeated + nest.final if node.op == "load" or node.dtype.is_float]
     widths = [node.dtype.bytes for node in stored] + [write.value.dtype.bytes for write in nest.writes]
     return target.vector_bytes // max(4, *widths)

@@ -15,6 +15,7 @@ from tensorglass.ir.targets import Target
 from tensorglass.ir.types import TensorType
 from tensorglass.passes.rules.small_integers import Codes, Integers, PerAxis, converted
 from tensorglass.passes.rules.views import is_stored
+from tensorglass.passes.rules.winograd import suits_winograd, winograd_convolution
 from tensorglass.primitives.context import OpContext, other_axes, place
 from tensorglass.primitives.elementwise.dot_products import SATURATION_BOUND
 from tensorglass.primitives.products import convolution_axes, summed_axes
@@ -28,6 +29,8 @@ def integer_product(ctx: OpContext, x: Integers, weights: Integers, target: Targ
     narrow = _narrowest_weights(ctx, weights)
     is_small = not narrow.zero and weights.magnitude <= SATURATION_BOUND
     in_bytes = _activations_in_bytes(ctx, x, narrow.stored, is_small, target)
+    if not in_bytes and target.has_dot("s16", "s16") and suits_winograd(ctx, x, weights):
+        return winograd_convolution(ctx, x, weights)
     if in_bytes:
         needs_promise = in_bytes.stored.dtype is dtypes.u8 and not target.has_dot("u8", "s8")
         total = _product(ctx, in_bytes, narrow.stored, 4, needs_promise)

@@ -98,9 +98,25 @@ def exp(x: Scalar) -> Scalar:
 
 
 def softmax_weight(x: Scalar) -> Scalar:
-    """e**x for x <= 0, in half the instructions of `exp`. A NaN, and a result that would be subnormal, give 0."""
+    """e**x for x <= 0, in half the instructions of `exp`. A NaN gives 0, as does a result well below the normal ones.
+
+    Its relative error grows with -x, so it is as accurate only beside the weight of 1 that each row of a softmax has.
+    """
     info = np.finfo(x.dtype.numpy)
-    return select(x > (info.minexp + 1) * math.log(2), _exp_in_range(x), 0)
+    bias = info.maxexp - 1
+    lowest = -bias * math.log(2)
+    raised = select(x > lowest, x, lowest)
+    # Adding this rounds x / ln 2 to a whole n, and leaves n + bias in the low bits. Those are 0 for the lowest x.
+    magic = x.like(1.5 * 2.0**info.nmant + bias)
+    shifted = multiply_add(raised, 1 / math.log(2), magic)
+    fraction = multiply_add(raised, 1 / math.log(2), magic - shifted)
+    scale = (shifted.view(dtypes.signed(x.dtype.bits)) << info.nmant).view(x.dtype)
+    return polynomial(fraction, _exp2_fit(5 if x.dtype is dtypes.f32 else 11)) * scale
+
+
+@cache
+def _exp2_fit(degree: int) -> list[float]:
+    return chebyshev_fit(lambda fraction: 2**fraction, degree, -0.5, 0.5)
 
 
 def _exp_in_range(x: Scalar) -> Scalar:

@@ -16,9 +16,11 @@ from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.online_softmax import AttentionTile
 from tensorglass.tracing.tracer import Traced, traced
 
-_QUERIES = 48
+_QUERIES = 64
 _KEYS = 96
-"""With these, a tile of scores stays in the L1 cache, and each divides into register tiles of most heights."""
+"""With these, a tile of scores stays in the L1 cache. The keys divide into register tiles of most heights."""
+_LONG = 1024
+"""From this many queries on, keys and values leave the L2 cache, and a taller tile repays fetching them."""
 _FEWEST_QUERIES_FOR_VECTORS = 4
 _KEYS_FOR_FEW_QUERIES = 512
 _PRODUCT_BOUND = 2**26
@@ -61,7 +63,8 @@ def _tile_for(queries: sizes.Size, keys: sizes.Size, width: int) -> AttentionTil
         key_count = min(keys, _KEYS_FOR_FEW_QUERIES) if isinstance(keys, int) else _KEYS_FOR_FEW_QUERIES
         return AttentionTile(max(queries, 1), max(key_count, 1), 1)
     lanes = width if isinstance(queries, int) and queries <= width else 2 * width
-    query_count = estimate(sizes.ceiling_divide(min(estimate(queries), _QUERIES), lanes)) * lanes
+    wanted = 3 * _QUERIES if estimate(queries) >= _LONG else min(estimate(queries), _QUERIES)
+    query_count = estimate(sizes.ceiling_divide(wanted, lanes)) * lanes
     is_short = isinstance(keys, int) and 0 < keys < 2 * _KEYS
     return AttentionTile(max(query_count, lanes), estimate(keys) if is_short else _KEYS, lanes)
 

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from onnx_support import assert_agrees, floats, model
 from quantised_support import DOT_TARGETS, DTYPES, assembly_of_products, codes, random_target, run_here, with_weights
-from support import TARGETS, Compiled, assert_close, narrower_targets
+from support import TARGETS, Compiled, assert_close, lower, narrower_targets
 
 import tensorglass as tg
 from tensorglass.codegen.llvm.toolchain import assembly_text
@@ -229,6 +229,18 @@ def test_random_integer_convolutions_are_exact(seed):
     centred = x.astype(np.int32) - 130, weights.astype(np.int32) - np.reshape(zero, (-1, 1, 1, 1))
     expected = lax.conv_general_dilated(*centred, (stride, 1), [(pad, pad), (0, pad)], feature_group_count=groups)
     np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("target", ["avx2", "vnni", "arm"])
+@pytest.mark.parametrize(("name", "zero"), [("u8", -5), ("s8", 200)])
+def test_a_zero_point_that_is_no_code_cannot_be_the_padding(name, zero, target):
+    def convolve(x, weights):
+        return lax.conv_general_dilated(x.astype(np.int32) - zero, weights.astype(np.int32), (1, 1), "SAME")
+
+    x, weights = codes(name, 1, 4, 5, 5), codes("s8", 8, 4, 3, 3).clip(-64, 64)
+    module = lower(convolve, x, weights)
+    compilation = Compiled(module, bind={module.entry.parameters[1].name: weights}, target=DOT_TARGETS[target])
+    np.testing.assert_array_equal(run_here(compilation, x), convolve(x, weights))
 
 
 def qdq(product, x_shape, w_shape, axis, x_scale=0.02):

@@ -46,7 +46,10 @@ class PerAxis:
 
 @dataclass(frozen=True)
 class Codes:
-    """Integers as they are stored, in 8 bits, from which a zero point of s16 is to be subtracted."""
+    """Integers as they are stored, in 8 bits, from which a zero point is to be subtracted.
+
+    The zero point is held in s16, but its values are codes too, so a convolution can use it as padding.
+    """
 
     stored: Node
     zero: PerAxis | None = None
@@ -120,10 +123,17 @@ def as_integers(node: Node, depth: int = _DEEPEST) -> Integers | None:
     if node.op == "add":
         result = Integers(rebuilt, first.least + last.least, first.greatest + last.greatest)
     elif node.op == "subtract":
-        zero = PerAxis.of(last.node)
-        codes = Codes(first.codes.stored, zero) if zero and first.codes and not first.codes.zero else None
+        codes = _with_zero_point(first.codes, last)
         result = Integers(rebuilt, first.least - last.greatest, first.greatest - last.least, codes)
     return result if result.fits(dtypes.s16) else None
+
+
+def _with_zero_point(codes: Codes | None, subtracted: Integers) -> Codes | None:
+    """The codes with what is subtracted from them as their zero point, if it can be one."""
+    if not codes or codes.zero or not subtracted.fits(codes.stored.dtype):
+        return None
+    zero = PerAxis.of(subtracted.node)
+    return zero and Codes(codes.stored, zero)
 
 
 def _range_of(node: Node) -> tuple[int, int]:

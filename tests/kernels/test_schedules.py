@@ -6,11 +6,16 @@ from math import prod
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
 import pytest
+from guard_pages import fence_every_buffer
 from jax import lax
+from quantised_support import codes
 from random_programs import Generator, random_inputs
-from support import TARGETS, Compiled, assert_identical, integers, lower
+from support import TARGETS, Compiled, assert_equal, assert_identical, integers, lower
 
+import tensorglass as tg
 from tensorglass.codegen.cpu.backend import Cpu
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.loops import Mode
@@ -23,8 +28,10 @@ from tensorglass.kernels.schedule.steps import (
     Reorder,
     Split,
     StageLoad,
+    Tensorize,
     Unroll,
     Vectorize,
+    narrow_factors,
 )
 
 
@@ -72,6 +79,82 @@ def test_random_legal_schedules_give_the_same_results(seed, monkeypatch):
     module = Generator(seed, symbolic=seed % 4 == 0, most_elements=5000).program(6)
     compilation, inputs = Compiled(module, threads=2), random_inputs(module, seed, n=11, m=6)
     assert_identical(compilation.native(*inputs), compilation.interpreted(*inputs))
+
+
+def narrow_schedule(schedule, choices):
+    """Random loops around a tensorized one, if the nest allows that, and a vector. Lanes need be no power of two."""
+
+    def attempt(step):
+        nonlocal schedule
+        schedule = schedule.then(step) or schedule
+
+    def names(is_reduced):
+        return [loop.axis.name for loop in schedule.loops if loop.is_reduced == is_reduced]
+
+    if not names(True) or not names(False):
+        return schedule
+    term = names(True)[-1]
+    attempt(Split(term, 4 if narrow_factors(schedule.nest, 4) and choices.random() < 0.7 else 2))
+    term += "i"
+    vector = choices.choice([name for name in schedule.position if name != term])
+    attempt(Split(vector, choices.choice([3, 4, 8, 8, 12, 16, 24])))
+    innermost = [term, f"{vector}i"]
+    for _ in range(choices.randrange(3)):
+        attempt(Split(choices.choice([name for name in schedule.position if name not in innermost]), 3))
+    outer = [name for name in schedule.position if name not in innermost]
+    choices.shuffle(outer)
+    attempt(Reorder((*outer, *innermost)))
+    if choices.random() < 0.8:
+        attempt(Vectorize(innermost[1]))
+    else:
+        attempt(Reorder(tuple(innermost[::-1])))
+    attempt(Tensorize(term))
+    for load in schedule.stageable:
+        if choices.random() < (0.3 if load in schedule.loads else 0.8):
+            attempt(StageLoad(load, choices.choice([*outer, term])))
+    attempt(Accumulate(choices.choice(outer)))
+    return schedule
+
+
+def random_narrow_product(choices, seed):
+    """A module and its inputs. All are whole numbers, so any order of a sum gives the same bits."""
+    rows, depth, columns = choices.choice([1, 5, 9]), choices.choice([4, 28, 44, 96]), choices.choice([3, 16, 29])
+    declared = choices.choice([rows, "n"])
+    left = choices.choice(["u8", "s8", "s16", "bf16", "f32", "f32", "f32"])
+    right = "bf16" if left == "bf16" else choices.choice(["s8", "s8", "u8", "s4", "u4"])
+    parameters = f"%x: {left}[{declared}, {depth}], %w: {right}[{columns}, {depth}]"
+    product = "dot(%x, %w, lhs_contracting_dims=[1], rhs_contracting_dims=[1])"
+    if left == "bf16":
+        inputs = [integers(count, depth, dtype=ml_dtypes.bfloat16, seed=seed) for count in (rows, columns)]
+    elif left != "f32":
+        inputs = [codes(left, rows, depth, seed=seed), codes(right, columns, depth, seed=seed)]
+    else:
+        size, rounds = choices.choice([8, 16, 64]), choices.choice(["true", "false"])
+        blocks = -(-depth // size)
+        x = integers(rows, depth, dtype=np.float32, seed=seed)
+        x[:, ::size] = 127  # so that rounding a block to 8 bits changes nothing
+        scales, zeros = (integers(columns, blocks, dtype=np.float32, seed=seed + at) for at in range(2))
+        inputs = [x, codes(right, columns, depth, seed=seed), scales, zeros]
+        parameters += f", %scales: f32[{columns}, {blocks}], %zeros: f32[{columns}, {blocks}]"
+        product = f"quantised-dot(%x, %w, %scales, %zeros, block_size={size}, rounds_activations={rounds})"
+    result = f"{'f32' if 'f' in left else 's32'}[{declared}, {columns}]"
+    return tg.parse(f"def @main({parameters}) {{ %y: {result} = {product} return %y }}"), inputs
+
+
+def test_random_schedules_of_narrow_products_between_guard_pages(seed, monkeypatch):
+    choices = random.Random(seed)
+
+    def choose(_, algorithm):
+        row = algorithm.row
+        nests = tuple(narrow_schedule(NestSchedule.of(nest, row), choices) for nest in algorithm.nests)
+        return KernelSchedule(algorithm, nests, row and NestSchedule.of_rows(row))
+
+    module, inputs = random_narrow_product(choices, seed)
+    if seed % 4:  # and otherwise the autoscheduler's
+        monkeypatch.setattr(Cpu, "schedule", choose)
+    fence_every_buffer(monkeypatch, is_at_end=choices.random() < 0.75)
+    compilation = Compiled(module, threads=2)
+    assert_equal(compilation.native(*inputs), compilation.interpreted(*inputs))
 
 
 def chosen_for_kernel(function, *arguments, threads=2):

@@ -1,23 +1,18 @@
 """Past each limit of `docs/limits.md` comes a clear refusal, under a cap on memory and time. Within it, all works."""
 
-import ctypes
 import gzip
-import mmap
 import resource
 
 import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
+from guard_pages import fence_every_buffer
 from random_programs import ANY_DTYPE, Generator, random_inputs
 from support import assert_identical
 
 import tensorglass as tg
-from tensorglass.codegen.cpu.frames import Word
-from tensorglass.codegen.executables import Arena
 from tensorglass.codegen.llvm import memory
-from tensorglass.ir.sizes import value_of
-from tensorglass.runtime.cpu import routines
 from tensorglass.system.processes import Death, isolated
 from tensorglass_command import main
 
@@ -126,46 +121,6 @@ def test_a_program_that_needs_too_much_memory_names_its_largest_buffers_before_i
 
 
 # Guard pages
-
-
-def fenced(length, is_at_end):
-    """Memory between two pages that cannot be touched, and right up against one of them."""
-    room = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for start in 0, mmap.PAGESIZE + room:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (room - length) * is_at_end
-    return pages[start : start + length]
-
-
-def fence_every_buffer(monkeypatch, is_at_end):
-    """Inputs, constants, outputs, each temporary, and the scratch memory."""
-    run, workspace = routines.LoadedRoutine.run, routines.LoadedRoutine.workspace
-
-    def empty(shape, dtype, length):
-        return fenced(length, is_at_end).view(dtype).reshape(shape)
-
-    def copy(array):
-        (new := empty(array.shape, array.dtype, array.nbytes))[...] = array
-        return new
-
-    def fenced_workspace(self, known):
-        space, routine, arena = workspace(self, known), self._abi, Arena(self._abi, known, self._threads)
-        slots = {slot: fenced(value_of(x.bytes, known), is_at_end) for slot, x in routine.temporaries.items()}
-        slots |= {slot: copy(constant) for slot, constant in self._constants.items()}
-        space.held = {self._first_slot + slot: array for slot, array in slots.items()}
-        space.held[Word.SHARED] = fenced(arena.private_at - arena.shared_at, is_at_end)
-        space.held[Word.PRIVATE] = fenced(arena.bytes - arena.private_at, is_at_end)
-        for word, array in space.held.items():
-            space.frame[word] = array.ctypes.data
-        return space
-
-    monkeypatch.setattr(routines.LoadedRoutine, "workspace", fenced_workspace)
-    monkeypatch.setattr(
-        routines.LoadedRoutine,
-        "run",
-        lambda self, inputs, known, *_, **__: run(self, list(map(copy, inputs)), known, None, empty),
-    )
 
 
 def test_random_programs_between_guard_pages(seed, monkeypatch):

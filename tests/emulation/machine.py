@@ -33,7 +33,7 @@ def garbage(length):
 
 @cache
 def _runner():
-    library = Library(object_code(Path(__file__).with_suffix(".ll").read_text(), host()), ["run"])
+    library = Library([object_code(Path(__file__).with_suffix(".ll").read_text(), host())], ["run"])
     return library, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)(library.address("run"))
 
 
@@ -47,7 +47,7 @@ class Module:
         machine = llvm.Target.from_default_triple().create_target_machine(
             host().cpu, host().features, opt=0, reloc="pic", codemodel="small"
         )
-        self._library = Library(machine.emit_object(module), self.entries) if self.entries else None
+        self._library = Library([machine.emit_object(module)], self.entries) if self.entries else None
 
     def launch(self, name, blocks, threads, arguments):
         """An argument is a number, or the address and the length of a buffer. No other memory may be touched."""

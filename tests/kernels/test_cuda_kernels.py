@@ -64,7 +64,7 @@ def test_each_family_of_kernels(name):
     inputs = [normal(*shape) for shape in shapes]
     compilation = Compiled(module := lower(function, *inputs), "cuda")
     assert_close(on_gpu(module, *inputs), jax.jit(function)(*inputs))
-    ptx = compilation.assembly.code(compilation.options.target).decode()
+    ptx = compilation.assembly.code(compilation.options.target)[0].decode()
     assert ptx.count(".entry") == functions and re.search(instructions, ptx)
     assert not re.search(r"[1-9]\d* bytes (stack frame|spill)", ptxas.assemble(compilation))
 

@@ -1,11 +1,18 @@
 """A whole program as code for one back end: a routine for each plan, and the code of each kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from tensorglass.codegen.executables import Allocation, ConstantInitializer, ConstantSource, Executable, RoutineABI
+from tensorglass.codegen.executables import (
+    Allocation,
+    ConstantInitializer,
+    ConstantSource,
+    Executable,
+    ObjectCache,
+    RoutineABI,
+)
 from tensorglass.codegen.llvm.memory import ZEROS_DEFINITION
 from tensorglass.codegen.llvm.writer import identifier
 from tensorglass.codegen.partition import partition
@@ -41,6 +48,13 @@ class KernelCode(Protocol):
 
 
 Code = TypeVar("Code", bound=KernelCode)
+
+
+def module_text(kernels: Collection[KernelCode], others: Sequence[str]) -> str:
+    """A module of LLVM IR with some kernels, all that they declare, and other top-level text."""
+    declarations = sorted({line for code in kernels for line in code.declarations})
+    functions = [function for code in kernels for function in code.functions]
+    return "\n\n".join([*functions, *others, ZEROS_DEFINITION, *declarations]) + "\n"
 
 
 class NumberedPlan:
@@ -97,8 +111,8 @@ class Assembly(ABC, Generic[Code]):
         """Write the routine that carries out a plan, and return its ABI with the back end's fields filled in."""
 
     @abstractmethod
-    def code(self, target: Target) -> bytes:
-        """Compile `text` to what the device loads."""
+    def code(self, target: Target, cache: ObjectCache | None = None) -> list[bytes]:
+        """Compile `text` to the files that the device loads. `cache` may have some of them from other programs."""
 
     def library_for(self, kernel: Kernel, known: Sizes | None = None) -> str | None:
         """The library that does the work of a kernel in its place, if one does."""
@@ -107,17 +121,15 @@ class Assembly(ABC, Generic[Code]):
     @property
     def text(self) -> str:
         """The whole program as one module of LLVM IR, before optimisation."""
-        declarations = sorted({line for code in self.kernels.values() for line in code.declarations})
-        functions = [function for code in self.kernels.values() for function in code.functions]
-        return "\n\n".join([*functions, *self.definitions, ZEROS_DEFINITION, *declarations]) + "\n"
+        return module_text(self.kernels.values(), self.definitions)
 
-    def executable(self, target: Target) -> Executable:
+    def executable(self, target: Target, cache: ObjectCache | None = None) -> Executable:
         """Compile the program, and keep only what loading and calling it need."""
         routines = {function.name: abi for function, abi in self.abis.items()}
         exports = [abi.name for abi in routines.values()]
         exports += [abi.name for abi, _ in self._initializer_routines.values()]
         result = self.module.entry.result.type
-        return Executable(self.code(target), exports, routines, result, self.symbols, self.faults)
+        return Executable(self.code(target, cache), exports, routines, result, self.symbols, self.faults)
 
     def kernel(self, kernel: Kernel) -> Code:
         """The code of a kernel, which is written on first use."""

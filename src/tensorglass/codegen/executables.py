@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorglass.ir.locations import Location
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.size_evaluator import evaluator
 from tensorglass.ir.sizes import Atom, Size, Sizes, product, value_of
+from tensorglass.ir.targets import Target
 from tensorglass.ir.types import TensorType, Type
 from tensorglass.kernels.memory.arena import Lifetime, lay_out
 
@@ -98,8 +99,8 @@ ConstantSource: TypeAlias = Array | ConstantInitializer
 class Executable:
     """Compiled code with all that a `Loader` needs to make it callable."""
 
-    code: bytes
-    """An object file, or PTX."""
+    code: Sequence[bytes]
+    """The object files to link together, or one module of PTX."""
     exports: Sequence[str]
     routines: Mapping[str, RoutineABI]
     """The routine for each native function, by the function's name."""
@@ -114,6 +115,14 @@ class Executable:
         """A fresh error to raise for a number in `FAULT`."""
         template = self.faults[fault - 1]
         return Error(template.message, template.location)
+
+
+class ObjectCache(Protocol):
+    """A store of object files, by the LLVM IR that they were compiled from."""
+
+    def read(self, text: str, target: Target) -> bytes | None: ...
+
+    def write(self, objects: Mapping[str, bytes], target: Target) -> None: ...
 
 
 class Arena:

@@ -1,4 +1,4 @@
-"""The compilation cache: compiled programs on disk, keyed by a hash of their source, with LRU eviction.
+"""The compilation cache: compiled programs and their units on disk, keyed by a hash of their source, with LRU eviction.
 
 Whatever goes wrong with the cache, the program is just compiled again. The cache holds code, so it is used only in a
 folder that nobody else can write to.
@@ -8,7 +8,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ from tensorglass.ir.attributes import parts_of
 from tensorglass.ir.dtypes import Array
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
+from tensorglass.ir.targets import Target
 from tensorglass.system.files import is_private
 from tensorglass.system.memory import release_pages
 
@@ -66,27 +67,18 @@ class CacheEntry:
         locations += [str(kernel.location) for kernel in module.kernels.values()]
         description = repr([_compiler_version(), readers, options, locations, module.text()])
         self._key = _hash_of(description, self._arrays)
-        folder = os.environ.get("TENSORGLASS_CACHE_DIR") or user_cache_path("tensorglass")
-        self.path = Path(folder, f"programs-{self._key[0] % _SHARDS:x}", self._key.hex())
+        self.path = _path_of(self._key)
 
     def read(self) -> Any:
         """The stored value, or None if it is missing or damaged."""
-        data = self._carried.get(self._key) or self._read_file()
-        checksum, pickled = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
-        if checksum != xxh3_128_digest(self._key + pickled):
+        data = self._carried.get(self._key) or _read_file(self.path)
+        pickled = _checked(self._key, data)
+        if pickled is None:
             return None
-        with suppress(OSError):
-            os.utime(self.path)  # eviction goes by this time
         self._carry(data)
         unpickler = pickle.Unpickler(io.BytesIO(pickled))
         unpickler.persistent_load = self._arrays.__getitem__  # type: ignore[method-assign]
         return unpickler.load()
-
-    def _read_file(self) -> bytes:
-        try:
-            return self.path.read_bytes() if is_private(self.path.parent) else b""
-        except OSError:
-            return b""
 
     def write(self, value: object) -> None:
         """Store a value if that is possible, and evict older entries to make room for it."""
@@ -96,26 +88,80 @@ class CacheEntry:
         pickler.persistent_id = lambda part: numbers.get(id(part))  # type: ignore[method-assign]
         with suppress(OSError, Error, RecursionError):
             pickler.dump(value)
-            pickled = buffer.getvalue()
-            data = xxh3_128_digest(self._key + pickled) + pickled
+            data = _with_checksum(self._key, buffer.getvalue())
             self._carry(data)
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if is_private(self.path.parent) and len(pickled) <= MOST_BYTES // _SHARDS:
-                with replacing(self.path) as file:
-                    file.write(data)
-                self._evict()
+            _write_files({self.path: data})
 
     def _carry(self, data: bytes) -> None:
         if len(self._carried) < _MOST_CARRIED:
             self._carried[self._key] = data
 
-    def _evict(self) -> None:
-        """Delete the least recently used files of this shard, until the rest fit into its share."""
-        room = MOST_BYTES // _SHARDS
-        for file in sorted(os.scandir(self.path.parent), key=lambda file: -file.stat().st_mtime_ns):
-            room -= max(file.stat().st_size, 1 << 16)  # which also limits the number of files
-            if room < 0:
-                os.unlink(file)
+
+class UnitCache:
+    """The object files of single compilation units, which a program that changed a little need not compile again."""
+
+    def read(self, text: str, target: Target) -> bytes | None:
+        """The object file for a module of LLVM IR, or None if it is missing or damaged."""
+        key = self._key(text, target)
+        return _checked(key, _read_file(_path_of(key)))
+
+    def write(self, objects: Mapping[str, bytes], target: Target) -> None:
+        """Store the object file of each module of LLVM IR, if that is possible."""
+        keys = {text: self._key(text, target) for text in objects}
+        _write_files({_path_of(key): _with_checksum(key, objects[text]) for text, key in keys.items()})
+
+    @staticmethod
+    def _key(text: str, target: Target) -> bytes:
+        return xxh3_128_digest(f"unit {_compiler_version()} {target!r} {text}".encode())
+
+
+def _path_of(key: bytes) -> Path:
+    folder = os.environ.get("TENSORGLASS_CACHE_DIR") or user_cache_path("tensorglass")
+    return Path(folder, f"programs-{key[0] % _SHARDS:x}", key.hex())
+
+
+def _with_checksum(key: bytes, content: bytes) -> bytes:
+    return xxh3_128_digest(key + content) + content
+
+
+def _checked(key: bytes, data: bytes) -> bytes | None:
+    """The content of a file without its checksum, or None if the two do not agree."""
+    checksum, content = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    return content if checksum == xxh3_128_digest(key + content) else None
+
+
+def _read_file(path: Path) -> bytes:
+    """The bytes of a file, which are none if it cannot be read or trusted. It counts as used now."""
+    data = b""
+    with suppress(OSError):
+        if is_private(path.parent):
+            data = path.read_bytes()
+            os.utime(path)  # eviction goes by this time
+    return data
+
+
+def _write_files(files: Mapping[Path, bytes]) -> None:
+    """Write those files that can be written, and evict older ones to make room for them."""
+    shards = set()
+    for path, data in files.items():
+        with suppress(OSError, Error):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if is_private(path.parent) and len(data) <= MOST_BYTES // _SHARDS:
+                with replacing(path) as file:
+                    file.write(data)
+                shards.add(path.parent)
+    for shard in shards:
+        with suppress(OSError):
+            _evict(shard)
+
+
+def _evict(shard: Path) -> None:
+    """Delete the least recently used files of a shard, until the rest fit into its share."""
+    room = MOST_BYTES // _SHARDS
+    for file in sorted(os.scandir(shard), key=lambda file: -file.stat().st_mtime_ns):
+        room -= max(file.stat().st_size, 1 << 16)  # which also limits the number of files
+        if room < 0:
+            os.unlink(file)
 
 
 def _hash_of(description: str, arrays: Iterable[Array]) -> bytes:

@@ -33,7 +33,7 @@ from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.types import Type, is_generic
 from tensorglass.ir.values import map_arrays
 from tensorglass.passes.bind import bound_defaults, without_defaults
-from tensorglass.runtime.cache import CacheEntry
+from tensorglass.runtime.cache import CacheEntry, UnitCache
 from tensorglass.runtime.devices import DEVICES
 from tensorglass.runtime.interpreted import InterpretedCode
 from tensorglass.runtime.native import NativeCode
@@ -310,7 +310,8 @@ class Dispatcher:
             if not executable:
                 is_large = sum(len(function.nodes) for function in module.functions.values()) > _MOST_NODES_KEPT
                 working = compilation.copy() if is_large else compilation
-                executable = replace(working.assembly.executable(self.options.target), growths=working.trace.growths)
+                executable = working.assembly.executable(self.options.target, UnitCache())
+                executable = replace(executable, growths=working.trace.growths)
                 if module.entry_name not in executable.routines:
                     compilation = working  # the driver needs the graphs
                 elif entry:

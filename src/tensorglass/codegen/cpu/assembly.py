@@ -1,4 +1,4 @@
-"""A whole program as one LLVM module for the CPU.
+"""A whole program as LLVM IR for the CPU.
 
 Each routine in it takes a frame, carries out one plan, and returns whether a signal interrupted it.
 """
@@ -19,14 +19,14 @@ from tensorglass.codegen.cpu.frames import (
 )
 from tensorglass.codegen.cpu.kernels import CPU_CAPABILITIES, HostKernelCode
 from tensorglass.codegen.cpu.runtime_support import LAUNCH, POLL
-from tensorglass.codegen.executables import RoutineABI
+from tensorglass.codegen.cpu.units import compile_units, split_into_units
+from tensorglass.codegen.executables import ObjectCache, RoutineABI
 from tensorglass.codegen.llvm.capabilities import Capabilities
-from tensorglass.codegen.llvm.toolchain import object_code
 from tensorglass.codegen.llvm.writer import LLVMValue, Writer, integer
 from tensorglass.ir import dtypes
 from tensorglass.ir.loops import For, Kernel, statements_in, symbols_of
 from tensorglass.ir.modules import Module
-from tensorglass.ir.sizes import Atom, Size, estimate, total
+from tensorglass.ir.sizes import Atom, Size, estimate, leaves, total
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.memory.plans import (
     Action,
@@ -39,6 +39,7 @@ from tensorglass.kernels.memory.plans import (
     actions_in,
     slots_of,
 )
+from tensorglass.system.resources import available_cores
 
 _INTERRUPTED = "interrupted"
 """The label of the block that ends a routine early."""
@@ -52,15 +53,19 @@ class HostAssembly(Assembly[HostKernelCode]):
     """A program for the CPU, in which the control flow between kernels is native code too."""
 
     def __init__(
-        self, module: Module, symbols: Sequence[Atom], capabilities: Capabilities, trusted: Container[str]
+        self, module: Module, symbols: Sequence[Atom], capabilities: Capabilities, trusted: Container[str], threads: int
     ) -> None:
         self.capabilities = capabilities
+        self.inlined: set[str] = set()
+        """The names of the functions that routines inline, and which must therefore be compiled with them."""
+        self._threads = threads
+        self._size_words = {symbol: word for word, symbol in enumerate(symbols, len(Word))}
         self._copy_functions: dict[Size, str] = {}
         super().__init__(module, symbols, trusted)
         self.definitions += LAUNCH, POLL
 
     def write_kernel(self, name: str, kernel: Kernel) -> HostKernelCode:
-        return HostKernelCode(name, kernel, self.symbols, self.capabilities)
+        return HostKernelCode(name, kernel, _symbols_by_position(kernel), self.capabilities)
 
     def write_routine(self, numbered: NumberedPlan, abi: RoutineABI) -> RoutineABI:
         self.definitions.append(_RoutineEmitter(numbered, self).emit())
@@ -72,8 +77,15 @@ class HostAssembly(Assembly[HostKernelCode]):
             is_parallel=any(kernel.is_parallel for kernel in kernels),
         )
 
-    def code(self, target: Target) -> bytes:
-        return object_code(self.text, target)
+    def code(self, target: Target, cache: ObjectCache | None = None) -> list[bytes]:
+        units = split_into_units(self.kernels.values(), self.definitions, self.inlined)
+        return compile_units(units, target, min(self._threads, available_cores()), cache)
+
+    def size_words_for(self, action: KernelLaunch | Copy) -> list[int]:
+        """The words of the frame with the symbolic sizes that a launch passes. A copy finds its own."""
+        if isinstance(action, Copy):
+            return []
+        return [self._size_words[symbol] for symbol in self.kernel(action.kernel).symbols]
 
     def function_for(self, action: KernelLaunch | Copy) -> str:
         """The name of the function that carries out a launch or a copy, which is written on first use."""
@@ -85,6 +97,13 @@ class HostAssembly(Assembly[HostKernelCode]):
             self._copy_functions[length] = name
             self.definitions.append(_copy_function(name, length, self.symbols))
         return self._copy_functions[length]
+
+
+def _symbols_by_position(kernel: Kernel) -> list[Atom]:
+    """A kernel's symbolic sizes, in an order that depends on their names as little as possible."""
+    extents = (extent for buffer in kernel.buffers for extent in buffer.type.shape)
+    in_shapes = [symbol for extent in extents for symbol in sorted(leaves(extent), key=str)]
+    return list(dict.fromkeys([*in_shapes, *sorted(symbols_of(kernel), key=str)]))
 
 
 def _copy_function(name: str, length: Size, symbols: Sequence[Atom]) -> str:
@@ -152,7 +171,8 @@ class _RoutineEmitter:
         function = self._assembly.function_for(action)
         number = self._assembly.launch_number(action)
         table = f"@arguments.{number}"
-        words = [f"i32 {self._word_of(slot)}" for slot in action.slots]
+        arguments = [*map(self._word_of, action.slots), *self._assembly.size_words_for(action)]
+        words = [f"i32 {word}" for word in arguments]
         self._assembly.definitions.append(f"{table} = private constant [{len(words)} x i32] [{', '.join(words)}]")
         is_in_loop = self._loop_depth > 0
         launcher = "launch" if is_in_loop else "launch_and_poll"  # a loop polls by itself
@@ -161,6 +181,7 @@ class _RoutineEmitter:
             self._call_interruptible(launch)
             return
         # The call would take longer than so little work, so it is inlined unless it must be timed.
+        self._assembly.inlined.add(function)
         profile = read_word(writer, Word.PROFILE, "i64")
         with writer.when(writer.binary("icmp eq", profile, 0)):
             self._call_interruptible(f"call i1 @{function}({FRAME}, ptr {table}) alwaysinline")

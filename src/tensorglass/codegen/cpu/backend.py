@@ -44,4 +44,4 @@ class Cpu(Backend):
     def assemble(
         self, module: Module, symbols: Sequence[Atom], schedules: Mapping[str, KernelSchedule]
     ) -> HostAssembly:
-        return HostAssembly(module, symbols, capabilities_of(self.target), trusted=schedules)
+        return HostAssembly(module, symbols, capabilities_of(self.target), trusted=schedules, threads=self.threads)

@@ -35,7 +35,8 @@ class Word(IntEnum):
 
 FRAME = LLVMValue("%frame", "ptr")
 _ARGUMENTS = LLVMValue("%arguments", "ptr")
-"""A launch's table with, for each buffer of its kernel, the number of the word that has its address."""
+"""A launch's table of word numbers: where to find the address of each buffer of its kernel, and then each of the
+kernel's symbolic sizes. The code of a kernel thus says nothing of the program around it."""
 LAUNCH_PARAMETERS = f"{FRAME}, {_ARGUMENTS}"
 """The parameters of every function that a routine launches."""
 
@@ -51,15 +52,23 @@ def read_word(writer: Writer, number: LLVMValue | int, element: str = "ptr") -> 
     return writer.pure(element, 0, f"load {element}, {address}, !invariant.load !{{}}")
 
 
-def read_argument(writer: Writer, position: int) -> LLVMValue:
-    """Load the address of one of the launch's buffers."""
+def read_argument(writer: Writer, position: int, element: str = "ptr") -> LLVMValue:
+    """Load one of the launch's arguments, which is the address of a buffer unless `element` says otherwise."""
     entry = writer.offset(_ARGUMENTS, "i32", position)
     word = writer.pure("i32", 0, f"load i32, {entry}")
-    return read_word(writer, word)
+    return read_word(writer, word, element)
+
+
+def read_size_arguments(writer: Writer, symbols: Sequence[Atom], buffer_count: int) -> Indices:
+    """Load a kernel's symbolic sizes from the launch's arguments, to compute indices with."""
+    indices = Indices(writer)
+    for position, symbol in enumerate(symbols, buffer_count):
+        indices.symbols[symbol] = read_argument(writer, position, "i64")
+    return indices
 
 
 def read_sizes(writer: Writer, symbols: Sequence[Atom]) -> Indices:
-    """Load the symbolic sizes from the frame, to compute indices with."""
+    """Load all the program's symbolic sizes from the frame, to compute indices with."""
     indices = Indices(writer)
     for number, symbol in enumerate(symbols, len(Word)):
         indices.symbols[symbol] = read_word(writer, number, "i64")

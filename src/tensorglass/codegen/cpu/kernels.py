@@ -8,7 +8,14 @@ function runs the parts in order.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorglass.codegen.cpu.frames import LAUNCH_PARAMETERS, Word, read_argument, read_sizes, read_word, word_address
+from tensorglass.codegen.cpu.frames import (
+    LAUNCH_PARAMETERS,
+    Word,
+    read_argument,
+    read_size_arguments,
+    read_word,
+    word_address,
+)
 from tensorglass.codegen.llvm.capabilities import Capabilities
 from tensorglass.codegen.llvm.emitter import Emitter
 from tensorglass.codegen.llvm.indices import Indices
@@ -61,7 +68,7 @@ class HostKernelCode:
     def _write_kernel(self) -> None:
         """Write the function that runs the parts in order. It returns whether a signal interrupted it."""
         writer = Writer(CPU_CAPABILITIES)
-        indices = read_sizes(writer, self.symbols)
+        indices = read_size_arguments(writer, self.symbols, len(self.kernel.buffers))
         for number, part in enumerate(parts_of(self.kernel.body)):
             task = f"{self.name}.{number}"
             self._write_task(task, part)
@@ -80,7 +87,7 @@ class HostKernelCode:
     def _write_task(self, name: str, part: KernelPart) -> None:
         """Write the function that runs one iteration of a part's parallel loops, given its flat number."""
         writer = Writer(CPU_CAPABILITIES)
-        indices = read_sizes(writer, self.symbols)
+        indices = read_size_arguments(writer, self.symbols, len(self.kernel.buffers))
         extents = [loop.extent for loop in part.loops]
         task = Symbol("task", sizes.product(extents))
         indices.symbols[task] = _TASK

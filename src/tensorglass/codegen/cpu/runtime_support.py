@@ -43,6 +43,7 @@ exit:
 
 # Lets Python run its signal handlers, ten times a second at most. Returns whether one raised an exception.
 # The first poll of a call only starts the clock, so that a short call never waits for the GIL.
+# It is not internal, since the kernels of other units refer to it.
 POLL = f"""\
 declare i64 @PyThread_get_thread_ident()
 declare i32 @PyGILState_Ensure()
@@ -50,7 +51,7 @@ declare void @PyGILState_Release(i32)
 declare i32 @PyErr_CheckSignals()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 
-define internal i1 @poll({FRAME}) noinline {{
+define i1 @poll({FRAME}) noinline {{
   %last_at = getelementptr i64, {FRAME}, i64 {Word.LAST_POLL}
   %last = load i64, ptr %last_at
   %now = call i64 @nanoseconds()

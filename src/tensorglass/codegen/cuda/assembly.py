@@ -9,7 +9,7 @@ from tensorglass.codegen.assembly import Assembly, NumberedPlan
 from tensorglass.codegen.cuda.cublas import product_in
 from tensorglass.codegen.cuda.kernels import DeviceKernelCode
 from tensorglass.codegen.cuda.steps import GraphLaunch, HostBranch, HostCheck, HostLaunch, HostLoop, HostStep
-from tensorglass.codegen.executables import RoutineABI
+from tensorglass.codegen.executables import ObjectCache, RoutineABI
 from tensorglass.codegen.llvm.toolchain import assembly_text
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
@@ -36,8 +36,8 @@ class DeviceAssembly(Assembly[DeviceKernelCode]):
         scratch = [self.kernel(kernel).scratch for kernel in numbered.kernels]
         return replace(abi, steps=steps, shared=scratch)
 
-    def code(self, target: Target) -> bytes:
-        return assembly_text(self.text, target).encode()
+    def code(self, target: Target, cache: ObjectCache | None = None) -> list[bytes]:
+        return [assembly_text(self.text, target).encode()]
 
     def library_for(self, kernel: Kernel, known: Sizes | None = None) -> str | None:
         gemm = self._gemms.get(kernel)

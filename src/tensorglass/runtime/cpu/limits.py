@@ -79,7 +79,7 @@ class _Loops:
         functions = [_streaming_loop(name, pattern, self._lanes) for name, pattern in _PATTERNS.items()]
         functions.append(_multiply_add_loop(self._lanes))
         code = object_code("\n".join(functions), host())
-        self._library = Library(code, ["multiply_add", *(f"stream_{name}" for name in _PATTERNS)])
+        self._library = Library([code], ["multiply_add", *(f"stream_{name}" for name in _PATTERNS)])
 
     def multiply_add(self, address: int) -> int:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)

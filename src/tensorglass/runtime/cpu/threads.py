@@ -40,7 +40,7 @@ def _runtime() -> Library:
     hint = "@llvm.x86.sse2.pause()" if host().is_x86 else "@llvm.aarch64.hint(i32 1)"
     pause = f"define internal void @pause() {{\n  call void {hint}\n  ret void\n}}"
     text = "\n".join([_SOURCE, pause, clock.nanoseconds_function()])
-    return Library(object_code(text, host()), ["serve", "spread"])
+    return Library([object_code(text, host())], ["serve", "spread"])
 
 
 class Team:

@@ -35,7 +35,8 @@ class DeviceLoader(Loader):
 
     def __init__(self, executable: Executable) -> None:
         super().__init__(executable, f"GPU {device.current()}")
-        self._kernels = device.load_kernels(executable.code)
+        (ptx,) = executable.code
+        self._kernels = device.load_kernels(ptx)
 
     def bind(self, abi: RoutineABI, constants: Mapping[int, DeviceArray]) -> Routine:
         device.stream().synchronize()  # since other streams may read the constants

@@ -80,6 +80,6 @@ function rooflineChart(timed, { flops, bandwidths }) {
     [1 / 16, 1 / 4, 1, 4, 16, 64, 256].map((ratio) => footnote(xOf(ratio), `${ratio < 1 ? `1/${1 / ratio}` : ratio} FLOP/B`)),
     roof(bandwidths[0][1], "stroke-dasharray: 4 4"), // the nearest cache
     roof(bandwidths.at(-1)[1]),
-    timed.filter((kernel) => kernel.seconds && kernel.flops).map(point),
+    timed.filter((kernel) => kernel.seconds && kernel.flops && !kernel.skipsTiles).map(point),
   );
 }

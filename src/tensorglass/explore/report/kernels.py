@@ -48,6 +48,7 @@ def kernel_records(
                 "launches": launches[kernel],
                 "runsAtLoad": not launches[kernel],
                 "flops": costs.flops(fusion) if fusion else 0,
+                "skipsTiles": _skips_tiles(schedule),
                 "peakFactor": _peak_factor(schedule),
                 "bytes": costs.bytes_moved(fusion) if fusion else 0,
                 "loops": str(kernel).split("\n"),
@@ -68,10 +69,16 @@ def with_times(records: Sequence[dict[str, Any]], profile: Profile, roofline: Ro
         record |= {"launches": kernel.calls, "seconds": kernel.seconds}
         computing = record["flops"] / (roofline.flops * record.get("peakFactor", 1))
         moving = record["bytes"] / roofline.bandwidth_for(record["bytes"])
-        if kernel.seconds and (computing or moving):
+        if kernel.seconds and (computing or moving) and not record.get("skipsTiles"):
             record["limit"] = "peak" if computing > moving else "bandwidth"
             record["shareOfLimit"] = max(computing, moving) * kernel.calls / kernel.seconds
     return list(timed.values())
+
+
+def _skips_tiles(schedule: KernelSchedule | None) -> bool:
+    """Whether a kernel may do only a part of its FLOPs, so that its time says nothing about its rate."""
+    sweep = schedule and schedule.algorithm.sweep
+    return bool(sweep and sweep.condition)
 
 
 def _peak_factor(schedule: KernelSchedule | None) -> int:

@@ -42,7 +42,10 @@ function kernelRows() {
   return [...kernels.values()].map((kernel) => ({ kernel, weight: weightOf(kernel) })).sort((a, b) => b.weight - a.weight);
 }
 
-const againstLimits = ({ limit, shareOfLimit }) => limit && [`${Math.round(100 * shareOfLimit)}%`, faint(` of ${limit}`)];
+function againstLimits({ limit, shareOfLimit, skipsTiles }) {
+  if (skipsTiles) return faint("unknown: it skips tiles");
+  return limit && [`${Math.round(100 * shareOfLimit)}%`, faint(` of ${limit}`)];
+}
 
 function kernelsView() {
   if (kernels.get(state.kernel)?.loops) return kernelView(kernels.get(state.kernel));
@@ -62,6 +65,7 @@ function kernelsView() {
 
   const notes = [
     !profile && "Ranked by an estimate of their work, with each loop taken once. With --profile, they are timed. ",
+    rows.some((row) => row.kernel.skipsTiles) && "The FLOPs of an attention include the tiles that its mask lets it skip. ",
     rows.some((row) => row.kernel.runsAtLoad) && "A kernel that depends only on constants runs at load, and has no launches in a run.",
   ];
   return sheet(

@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from torch_support import exported
 
 import tensorglass as tg
 from tensorglass.codegen.executables import Arena
+from tensorglass.explore.report.kernels import kernel_records, with_times
 from tensorglass.importers.aten.tensors import array_of
+from tensorglass.runtime.roofline import Roofline
 
 LEAST = float(np.finfo(np.float32).min)
 
@@ -70,6 +73,62 @@ def score_read_twice(q, k, v):
 )
 def test_spellings(function):
     assert_one_kernel_agrees(function, normal(2, 21, 4, 6), normal(2, 10, 4, 6), normal(2, 10, 4, 6, seed=1))
+
+
+def flax_style(q, k, v):
+    scores = jnp.where(jnp.tri(21, 10, dtype=bool), jnp.einsum("bqhd,bkhd->bhqk", q, k), jnp.finfo(q.dtype).min)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "is_optimised"),
+    [(flax_style, jnp.bfloat16, False), (flax_style, jnp.bfloat16, True), (jax.nn.dot_product_attention, "f", True)],
+)
+def test_halves_and_the_dumps_that_xla_has_optimised(function, dtype, is_optimised):
+    inputs = [normal(2, length, 4, 6, dtype=dtype, seed=seed) for seed, length in enumerate([21, 10, 10])]
+    lowered = jax.jit(function).lower(*inputs)
+    simplified = Compiled(tg.parse(lowered.compile().as_text() if is_optimised else lowered.as_text("hlo"))).simplified
+    assert [node.op for node in simplified.entry.nodes].count("attention") == 1
+    assert_close(tg.compile(simplified, "interpreter")(*inputs), function(*inputs))
+
+
+def test_a_maximum_that_is_rounded_makes_no_softmax():
+    def attend(q, k, v):
+        scores = q @ k.T
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True).astype(jnp.float16).astype(jnp.float32))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    assert not attentions(Compiled(lower(attend, normal(3, 4), normal(5, 4), normal(5, 2))), "simplified")
+
+
+def test_one_bias_under_two_views():
+    text = """def @main(%q: f32[5, 4], %k: f32[4, 6], %v: f32[6, 3], %bias: f32[1, 5, 6]) {
+      %scores = ops.matmul(%q, %k)
+      %flat: f32[5, 6] = reshape(%bias)
+      %biased = add(%scores, %flat)
+      %scaled = ops.multiply(%biased, %bias)
+      %weights = ops.softmax(%scaled)
+      %mixed = ops.matmul(%weights, %v)
+      return %mixed }"""
+    compiled, inputs = Compiled(tg.parse(text)), [normal(5, 4), normal(4, 6), normal(6, 3), normal(1, 5, 6)]
+    assert attentions(compiled)
+    assert_close(compiled.native(*inputs), compiled.interpreted(*inputs))
+
+
+def test_values_that_come_from_an_exponential():
+    def attend(q, k, v):
+        return jnp.exp(v).T @ jax.nn.softmax(q @ k.T).T
+
+    assert attentions(Compiled(lower(attend, normal(3, 4), normal(5, 4), normal(5, 2))), "simplified")
+
+
+def test_a_written_mask_of_tiles_is_for_the_default_tile():
+    text = """def @main(%q: f32[5, 4], %k: f32[300, 4], %live: pred[5, 2]) {
+      %y = attention(%q, %k, %k, %live, score=@same, skips=true)
+      return %y }
+    def @same(%x: f32[]) { return %x }"""
+    compiled, inputs = Compiled(tg.parse(text)), [normal(5, 4), normal(300, 4), np.tri(5, 2, dtype=bool)]
+    assert_close(compiled.native(*inputs), compiled.interpreted(*inputs))
 
 
 def random_masking(chance, queries, keys):
@@ -200,6 +259,27 @@ def test_onnx_attention_does_not_repeat_grouped_keys():
     assert code.arena_bytes({}) < inputs[-1].nbytes
 
 
+def test_onnx_attention_zeroes_the_rows_that_its_mask_empties():
+    proto = model(
+        """(float[2, 2, n, 4] q, float[2, 2, n, 4] k, float[2, 2, n, 4] v, bool[2, 1, n, n] mask) => (y) {
+            y = Attention<is_causal = 1>(q, k, v, mask) }""",
+        opset=23,
+    )
+    mask = np.ones((2, 1, 9, 9), bool)
+    mask[1, ..., :3] = False  # padding on the left
+    q, k, v = (floats(2, 2, 9, 4, seed=seed) for seed in range(3))
+    q[1, 0, 0] = v[1, 1, 5, 0] = np.nan
+    ((code, _, result),) = tg.compile(tg.load(proto)).dispatcher.executions([q, k, v, mask])
+    assert len(attentions(code.compilation)) == 1
+    assert not result[1, 0, :3].any()
+    assert_close(result, tg.compile(tg.load(proto), "interpreter")(q, k, v, mask))
+
+
+def test_onnx_softmax_in_bf16():
+    text = "(bfloat16[5, 5] x) => (y) { scores = MatMul(x, x)  weights = Softmax(scores)  y = MatMul(weights, x) }"
+    assert attentions(Compiled(tg.load(model(text))), "simplified")
+
+
 def test_the_error_of_the_online_softmax_is_bounded():
     def attend(q, k, v):
         return jax.nn.softmax(q @ k.T) @ v
@@ -226,6 +306,29 @@ def test_why_says_what_stood_in_the_way(tmp_path, old, new, reason):
     path.write_text(CAUSAL.replace(old, new))
     for name in "scores", "weights", "mixed":
         assert reason in command("why", path, name).output
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason"),
+    [
+        (lambda s: jax.nn.softmax(jnp.pad(s, [(0, 0), (0, 1)]))[:, :-1], "attention sinks"),
+        (lambda s: s / (1 + jnp.exp(-s)), None),
+    ],
+)
+def test_why_knows_sinks_and_takes_no_silu_for_an_attention(tmp_path, weights, reason):
+    module = lower(lambda x: weights(x @ x) @ x, normal(4, 4))
+    tg.save(module, tmp_path / "model.tg")
+    answer = json.loads(command("why", tmp_path / "model.tg", module.entry.result.name, "--json").output)
+    said = answer["nodes"][0]["tensorglass"]["no_attention"]
+    assert reason in said if reason else said is None
+
+
+def test_the_report_gives_no_share_of_the_peak_for_skipped_tiles(causal):
+    costs, roofline = SimpleNamespace(flops=lambda _: 1, bytes_moved=lambda _: 1), Roofline(1, [(1 << 40, 1)])
+    placements = [SimpleNamespace(kernel=kernel.name, fusion=True) for kernel in causal.assembly.kernels]
+    records = kernel_records(causal, 0, placements, costs)
+    timed = with_times(records, causal.native.profile(*causal_inputs(300, 300)), roofline)
+    assert [record["name"] for record in timed if "shareOfLimit" not in record] == ["attention_kernel"]
 
 
 def test_why_leads_from_the_scores_to_the_kernel(tmp_path):

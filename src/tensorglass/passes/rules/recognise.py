@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from tensorglass.ir import sizes
 from tensorglass.ir.attributes import Enclosed
@@ -24,6 +25,7 @@ from tensorglass.passes.options import Options
 from tensorglass.passes.rules.attention.recognition import recognise_attention
 from tensorglass.passes.rules.block_recognition import recognise_quantised_weights
 from tensorglass.passes.rules.constant_folding import uniform_value
+from tensorglass.passes.rules.views import before_widening
 from tensorglass.passes.trace import Trace
 from tensorglass.primitives.context import OpContext, other_axes, pick
 from tensorglass.primitives.reduction import operator_of
@@ -59,6 +61,13 @@ class _Statistic:
             node = source
         return _Statistic(node, axes)
 
+    def unrounded(self) -> _Statistic:
+        """The same values, before they were rounded or widened."""
+        statistic = self
+        while (source := _unrounded(statistic.node)) is not statistic.node:
+            statistic = _Statistic(source, statistic.axes).unspread()
+        return statistic
+
     def operands_if(self, op: str) -> Sequence[_Statistic]:
         """The operands, if it is this elementwise op."""
         operands = self.node.operands if self.node.op == op else ()
@@ -76,12 +85,23 @@ class _Statistic:
     def reduction_by(self, op: str, module: Module) -> tuple[Node, Axes] | None:
         """The tensor and the axes, if it is a reduction by `op` that is spread back over the axes that it removed."""
         node = self.node
-        if node.op != "reduce" or len(node.operands) != 2 or operator_of(OpContext(node, module)["to_apply"]) != op:
+        if node.op != "reduce" or len(node.operands) != 2 or _operator_of(node, module) != op:
             return None
         tensor, start = node.operands
         reduced = tuple(sorted(node.attributes["dimensions"]))
         kept = tuple(axis for axis in other_axes(len(tensor.shape), reduced) if tensor.shape[axis] != 1)
         return (tensor, reduced) if kept == self.axes and uniform_value(start) == _STARTS[op] else None
+
+    def axes_reduced(self, x: Node, op: str, module: Module) -> Axes | None:
+        """The axes, if it is a reduction of `x` by `op`. XLA may reduce `x` before that gets its axes of size 1."""
+        if x.op == "reshape" and _only_adds_unit_axes(x) and self.node.operands[:1] == x.operands:
+            inner, outer = _long_axes(x.operands[0]), _long_axes(x)
+            kept = tuple(inner[outer.index(axis)] for axis in self.axes)
+            found = _Statistic(self.node, kept).reduction_by(op, module)
+            reduced = other_axes(len(x.shape), self.axes)
+            return (tuple(axis for axis in reduced if axis in outer) or None) if found else None
+        found = self.reduction_by(op, module)
+        return found[1] if found and found[0] is x else None
 
     def mean(self, module: Module) -> tuple[Node, Axes] | None:
         """The tensor and the axes, if it is a sum that is divided by the number of its terms."""
@@ -92,6 +112,22 @@ class _Statistic:
                 if _is_count(split[1], count, is_inverted=op == "multiply"):
                     return summed
         return None
+
+
+def _unrounded(node: Node) -> Node:
+    while node.op in ("convert", "reduce-precision") and node.dtype.is_float and node.operands[0].dtype.is_float:
+        node = node.operands[0]
+    return node
+
+
+def _operator_of(reduction: Node, module: Module) -> str | None:
+    """The op that a reduction applies. XLA rounds each step of a maximum of halves to a half, which changes nothing."""
+    combiner = OpContext(reduction, module)["to_apply"]
+    narrow = before_widening(combiner.result)
+    is_of_halves = narrow.op == "convert" and narrow.dtype is before_widening(reduction.operands[0]).dtype
+    if is_of_halves and narrow.operands[0].op == "maximum":
+        combiner = combiner.with_body(combiner.parameters, narrow.operands[0])
+    return operator_of(combiner)
 
 
 def _long_axes(node: Node) -> Axes:
@@ -127,7 +163,10 @@ def _composite(op: str, root: Node, x: Node, users: Users, **attributes: Any) ->
         return Refusal("it is not on floats")
     argument = parameter(0, x.type, x.name, x.location)
     inside, varying = {x: argument}, {x}
-    nodes = list(post_order([root], {x}))
+    if x.op == "reshape":  # some steps may read the same elements before it
+        inside[x.operands[0]] = Node("reshape", (argument,), {}, x.operands[0].type)
+        varying.add(x.operands[0])
+    nodes = list(post_order([root], set(inside)))
     for node in nodes:
         inside[node] = node.with_operands(inside[operand] for operand in node.operands)
         if not varying.isdisjoint(node.operands):
@@ -135,21 +174,55 @@ def _composite(op: str, root: Node, x: Node, users: Users, **attributes: Any) ->
     for node in nodes[:-1]:
         if node in varying and not all(user in inside for user in users(node)):
             return Refusal("%{node.name} is also used outside it", node=node)
-    written = Function(op.replace("-", "_"), (argument,), tuple(inside.values()), inside[root], location=root.location)
+    needed = set(post_order([inside[root]]))
+    body = tuple(node for node in inside.values() if node in needed)
+    written = Function(op.replace("-", "_"), (argument,), body, inside[root], location=root.location)
     return Node(op, (x,), {**attributes, "written": Enclosed(written.name, written)}, root.type)
 
 
-@rule("divide($weights=exponential($shifted=subtract), $total)", Label.EXACT)
-def recognise_softmax(
-    node: Node, module: Module, users: Users, weights: Node, shifted: Node, total: Node
-) -> Node | Refusal:
-    """exp(x - max(x)) / sum(exp(x - max(x)))"""
-    if not (found := _centred(shifted, "maximum", module)):
+@rule(
+    "divide($weights=(exponential | convert), $scale) | multiply($weights=(exponential | convert), $scale)", Label.EXACT
+)
+def recognise_softmax(node: Node, module: Module, users: Users, weights: Node, scale: Node) -> Node | Refusal:
+    """exp(x - max(x)) / sum(exp(x - max(x))), also by a reciprocal, and with a half's steps done in f32."""
+    exponentials = _unrounded(weights)
+    shifted = _unrounded(exponentials.operands[0]) if exponentials.op == "exponential" else exponentials
+    if shifted is exponentials or shifted.op != "subtract" or shifted.type != node.type:
+        return Refusal("what is divided is not the exponential of a difference")
+    x, peak = shifted.operands[0], _Statistic.spread_as(shifted.operands[1]).unrounded()
+    axes = peak.axes_reduced(x, "maximum", module)
+    if axes is None:
         return Refusal("what is subtracted is not the maximum")
-    x, axes = found
-    if _Statistic.spread_as(total).reduction_by("add", module) != (weights, axes):
+
+    total = _Statistic.spread_as(scale).unrounded()
+    if node.op == "multiply":
+        quotient = total.operands_if("divide")
+        if not quotient or uniform_value(quotient[0].node) != 1:
+            return Refusal("the factor is not a reciprocal")
+        total = quotient[1].unrounded()
+    summed = total.reduction_by("add", module)
+    if not summed or (_unrounded(summed[0]), summed[1]) != (exponentials, axes):
         return Refusal("the divisor is not the sum of the exponentials over the same axes")
-    return _composite("softmax", node, x, users, dimensions=axes)
+
+    softmax = _composite("softmax", node, x, users, dimensions=axes)
+    if isinstance(softmax, Node) and not _keeps_the_precision_of(x, softmax.attributes["written"].function):
+        return Refusal("it rounds to a dtype that cannot hold %{node.name}", node=x)
+    return softmax
+
+
+def _keeps_the_precision_of(x: Node, written: Function) -> bool:
+    """Whether every rounding is to a format that holds each element of `x`, and so its maximum."""
+    needed = finfo(before_widening(x).dtype.numpy)
+    for node in written.nodes:
+        if node.op == "reduce-precision":
+            exponent_bits, mantissa_bits = node.attributes["exponent_bits"], node.attributes["mantissa_bits"]
+        elif node.op == "convert" and node.dtype.is_float:
+            exponent_bits, mantissa_bits = finfo(node.dtype.numpy).nexp, finfo(node.dtype.numpy).nmant
+        else:
+            continue
+        if exponent_bits < needed.nexp or mantissa_bits < needed.nmant:
+            return False
+    return True
 
 
 @rule("subtract($shifted=subtract, $logarithm=broadcast)", Label.EXACT)

@@ -25,6 +25,7 @@ from tensorglass.passes.rules.attention.thin import (
     inverse_order,
     reshaped,
     stretched,
+    thinned,
     transposed,
 )
 from tensorglass.passes.rules.constant_folding import uniform_value
@@ -40,6 +41,9 @@ _FURTHEST = 24
 """The most nodes that are searched between a softmax and either product."""
 _MOST_MASK_OPS = 12
 """How many cheap ops of a mask are computed for each score, so that the mask need not be in memory."""
+_SLICING = (*REARRANGING, "slice")
+_AFTER_WEIGHTS = (*_SLICING, "convert", "divide", "multiply", "select")
+"""What normalises, rounds or masks weights. An exponential that goes through anything else is not taken for them."""
 NO_SOFTMAX = Refusal("neither of its factors comes from a softmax")
 
 
@@ -51,18 +55,16 @@ def recognise_attention(node: Node, module: Module, users: Users) -> Node | Refu
 
 def attention_ending_in(mixing: Node, module: Module, users: Users) -> Node | Refusal:
     """The op `attention`, with views around it, that gives the result of a product. Or else why there is none."""
-    paths = [_path_back(operand, ("softmax", "exponential")) for operand in mixing.operands]
+    paths = [_path_back(operand, "softmax") for operand in mixing.operands]
+    if not any(paths):
+        return _why_no_softmax(mixing)
     side = 0 if paths[0] else 1
-    if not paths[side]:
-        return NO_SOFTMAX
     softmax = paths[side][-1]
-    if softmax.op != "softmax":
-        return Refusal("its weights come from %{node.name}, which is not part of a recognised softmax", node=softmax)
     weights = _Weights.between(paths[side], module)
     if isinstance(weights, Refusal):
         return weights
 
-    from_scores = _path_back(softmax.operands[0], ("dot",))
+    from_scores = _path_back(softmax.operands[0], "dot")
     if not from_scores:
         return Refusal("the scores of %{node.name} do not come from a product by elementwise ops", node=softmax)
     scoring = from_scores[-1]
@@ -85,8 +87,14 @@ def attention_ending_in(mixing: Node, module: Module, users: Users) -> Node | Re
                 "%{other.name} also needs %{node.name}, which would not be in memory", other=other, node=node
             )
 
+    if weights.zeroed_rows:
+        # Equal scores make such a row the mean of the values. That less itself is what weights of 0 give: 0 or NaN.
+        result = graph.apply("select", score.lifted(weights.zeroed_rows, ()), graph.constant(0, result.dtype), result)
     function = enclose("score", [score.product, *score.sides.values()], result)
     attention = graph.apply("attention", *frame.operands, *score.sides, score=function, zeroes=weights.zeroes)
+    if weights.zeroed_rows:
+        is_zeroed = stretched(carried(thinned(weights.zeroed_rows), frame.to_op), attention.shape)
+        attention = graph.apply("select", is_zeroed, graph.apply("subtract", attention, attention), attention)
     return frame.as_result(attention)
 
 
@@ -95,16 +103,34 @@ def _is_elementwise(node: Node) -> bool:
     return is_plain and all(operand.shape == node.shape for operand in node.operands)
 
 
-def _path_back(start: Node, ends: Sequence[str]) -> list[Node]:
-    """The nodes from `start` back to the nearest with one of these ops, through elementwise ops and rearranging."""
-    paths = [[start]]
+def _path_back(start: Node, end: str, views: Sequence[str] = REARRANGING) -> list[Node]:
+    """The nodes from `start` back to the nearest with the op `end`, through elementwise ops and these views."""
+    paths, seen = [[start]], {start}
     for path in paths:  # breadth first
         node = path[-1]
-        if node.op in ends:
+        if node.op == end:
             return path
-        if len(paths) < 2 * _FURTHEST and (node.op in REARRANGING or _is_elementwise(node)):
-            paths += [[*path, operand] for operand in node.operands if operand.op != "broadcast"]
+        if len(paths) < 2 * _FURTHEST and (node.op in views or _is_elementwise(node)):
+            paths += [
+                [*path, operand] for operand in node.operands if operand.op != "broadcast" and operand not in seen
+            ]
+            seen.update(node.operands)
     return []
+
+
+def _why_no_softmax(mixing: Node) -> Refusal:
+    """What keeps a product from being an attention, if one of its factors at least looks like the weights of one."""
+    for factor in mixing.operands:
+        path = _path_back(factor, "softmax", _SLICING) or _path_back(factor, "exponential", _SLICING)
+        if not path or any(step.op not in _AFTER_WEIGHTS for step in path[:-1]):  # as in a SiLU or an ELU
+            continue
+        if path[-1].op == "exponential":
+            return Refusal(
+                "its weights come from %{node.name}, which is not part of a recognised softmax", node=path[-1]
+            )
+        if part := next((step for step in path if step.op == "slice"), None):
+            return Refusal("%{node.name} takes only some of the softmax's weights, as with attention sinks", node=part)
+    return NO_SOFTMAX
 
 
 def _views_along(path: Sequence[Node]) -> tuple[View, ...]:
@@ -121,21 +147,25 @@ class _Weights:
 
     views: tuple[View, ...]
     zeroes: str = "none"
+    zeroed_rows: Node | None = None
+    """A condition on whole rows that get weights of 0, as ONNX's Attention derives from its mask alone."""
     nodes: list[Node] = field(default_factory=list)
 
     @staticmethod
     def between(path: Sequence[Node], module: Module) -> _Weights | Refusal:
-        *steps, softmax = path
+        steps = path[:-1]
         weights = _Weights(_views_along(path), nodes=list(steps))
         for step, source in zip(steps, path[1:], strict=True):
             if step.op in REARRANGING or (step.op == "convert" and step.dtype.is_float and step.dtype.bits >= 16):
                 continue
-            if weights.zeroes != "none" or not weights._take_zeroing(step, source, softmax, module):
+            is_first = weights.zeroes == "none" and not weights.zeroed_rows
+            if not is_first or not weights._take_zeroing(step, path[path.index(source) :], module):
                 return Refusal("the {step.op} %{step.name} changes the weights after the softmax", step=step)
         return weights
 
-    def _take_zeroing(self, step: Node, source: Node, softmax: Node, module: Module) -> bool:
-        """Accept `select(condition, 0, weights)`, where the condition is that the softmax is undefined."""
+    def _take_zeroing(self, step: Node, path: Sequence[Node], module: Module) -> bool:
+        """Accept `select(condition, 0, weights)` of whole rows. The path leads from these weights to the softmax."""
+        source, softmax = path[0], path[-1]
         if step.op != "select" or step.operands[2] is not source or uniform_value(step.operands[1]) != 0:
             return False
         condition = step.operands[0]
@@ -143,6 +173,9 @@ class _Weights:
             self.zeroes = "nan"
         elif source is softmax and _tests_for_masked_rows(condition, softmax, module):
             self.zeroes = "masked"
+        elif not _views_along(path) and {*pick(thinned(condition).shape, softmax.attributes["dimensions"])} == {1}:
+            self.zeroed_rows = condition
+            return True
         else:
             return False
         self.nodes += [node for node in post_order([condition], {source, *softmax.operands}) if _varies(node)]
@@ -335,7 +368,8 @@ class _ScoreFunction:
             operands = tuple(self.lifted(operand, views) for operand in node.operands)
             attributes = {name: value for name, value in node.attributes.items() if name in OPS[node.op].attributes}
             return Node(node.op, operands, attributes, TensorType(node.dtype))
-        self.sides[side] = parameter(1 + len(self.sides), TensorType(side.dtype), "side")
+        if side not in self.sides:  # different views may lead to the same tensor
+            self.sides[side] = parameter(1 + len(self.sides), TensorType(side.dtype), "side")
         return self.sides[side]
 
     def _follows_path(self, node: Node) -> bool:
@@ -363,6 +397,6 @@ def products_after(node: Node, users: Users) -> Iterator[Node]:
     for current in found:
         if current.op == "dot":
             yield current
-        is_passed = current is node or current.op in (*REARRANGING, "softmax") or _is_elementwise(current)
+        is_passed = current is node or current.op in (*_SLICING, "concatenate", "softmax") or _is_elementwise(current)
         if is_passed and len(found) < 2 * _FURTHEST:
             found += [user for user in users(current) if user not in found]

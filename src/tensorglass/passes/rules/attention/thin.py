@@ -66,6 +66,15 @@ def carried(x: Node, views: Iterable[View]) -> Node:
     return x
 
 
+def thinned(x: Node) -> Node:
+    """A tensor without the repetitions that broadcasts have given it."""
+    views: list[View] = []
+    while x.op in ("reshape", "transpose", "broadcast"):
+        views.insert(0, View.of(x))
+        x = x.operands[0]
+    return carried(x, views)
+
+
 def stretched(x: Node, shape: Sequence[Size]) -> Node:
     """A thin tensor, repeated to fill a shape of its own rank."""
     return x if x.shape == tuple(shape) else graph.broadcast(x, shape, range(len(shape)))

@@ -37,7 +37,7 @@ def attention_rule(target: Target) -> Rule:
     def tile_attention(node: Node, module: Module) -> Node:
         """Choose the tile, leave the keys and values as they lie in memory, and work out which tiles are live."""
         ctx = OpContext(node, module)
-        if "tile" in node.attributes:
+        if "tile" in node.attributes or ctx["skips"]:  # a given mask of tiles is for the default tile
             return node
         query, key, value, *sides = node.operands
         tile = _tile_for(query.shape[-2], key.shape[-2], target.vector_bytes // node.dtype.bytes)

@@ -45,6 +45,7 @@ from tensorglass.passes.trace import Pass, Trace
 from tensorglass.passes.user_rules import inline_for_rules, rewrite_model, your_rules
 from tensorglass.system.forking import ForkSafeLock
 from tensorglass.system.garbage import gc_paused
+from tensorglass.system.progress import showing_progress
 from tensorglass.system.resources import available_cores
 
 NATIVE_BACKENDS: Mapping[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}
@@ -126,7 +127,7 @@ class Compilation:
             return self.input
         if name in self._stages:  # calls ask too, and must not wait for the lock
             return self._stages[name]
-        with self._lock, gc_paused():
+        with self._lock, gc_paused(), showing_progress(name):
             module = self.source
             for stage, passes in PIPELINE.items():
                 if stage not in self._stages:
@@ -166,9 +167,13 @@ class Compilation:
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """Give a user's error a source location if it has none, and report any other failure as a bug in the pass."""
+        """Give a user's error a source location if it has none, and report any other failure as a bug in the pass.
+
+        If compiling takes long, a terminal shows the name meanwhile.
+        """
         try:
-            yield
+            with showing_progress(name):
+                yield
         except Error as error:
             if error.location:
                 raise

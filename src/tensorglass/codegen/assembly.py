@@ -37,6 +37,7 @@ from tensorglass.kernels.memory.plans import (
     slots_of,
 )
 from tensorglass.kernels.verify.bounds_checks import guard
+from tensorglass.system.progress import showing_progress
 
 
 class KernelCode(Protocol):
@@ -129,7 +130,9 @@ class Assembly(ABC, Generic[Code]):
         exports = [abi.name for abi in routines.values()]
         exports += [abi.name for abi, _ in self._initializer_routines.values()]
         result = self.module.entry.result.type
-        return Executable(self.code(target, cache), exports, routines, result, self.symbols, self.faults)
+        with showing_progress("LLVM"):
+            code = self.code(target, cache)
+        return Executable(code, exports, routines, result, self.symbols, self.faults)
 
     def kernel(self, kernel: Kernel) -> Code:
         """The code of a kernel, which is written on first use."""

@@ -206,6 +206,13 @@ def test_every_stage_parses_back_and_runs(causal):
     assert_close(Compiled(causal.lowered).interpreted(*inputs), causal.interpreted(*inputs))
 
 
+def test_a_users_schedule_may_sum_outside_a_whole_tile_of_scores(causal):
+    """Both sides of that tile vary with the loops around it, and its accumulators must hold the largest."""
+    schedule = tg.Schedule().nest(4).merge("i7", "i8").reorder("k0", "i7_i8")
+    program, inputs = tg.compile(causal.input, schedules={"attention_kernel": schedule}), causal_inputs(70, 100)
+    assert_close(program(*inputs), causal.interpreted(*inputs))
+
+
 def test_causality_empties_tiles_unless_a_score_could_outweigh_the_mask(causal):
     (node,) = attentions(causal)
     entry = causal.lowered.entry

@@ -78,7 +78,11 @@ class MergeLoops(ScheduleStep):
             return Refusal("{inner.name} is not just inside {outer.name}", inner=inner, outer=outer)
         if outer.role is not inner.role:
             return Refusal("{outer.name} is {outer.role}, but {inner.name} is {inner.role}", inner=inner, outer=outer)
-        merged = Symbol(f"{self.outer}_{self.inner}", outer.extent * inner.extent)
+        extents = [outer.extent, inner.extent]
+        if not any(isinstance(extent, int) for extent in extents):
+            # `Axis.longest` can bound a product only if it sees that no factor is negative.
+            extents = [x.extent if x.extent == x.longest else sizes.maximum(x.extent, 0) for x in (outer, inner)]
+        merged = Symbol(f"{self.outer}_{self.inner}", sizes.product(extents))
         values: dict[Atom, Size] = {
             outer.symbol: merged.size // inner.extent,
             inner.symbol: merged.size % inner.extent,

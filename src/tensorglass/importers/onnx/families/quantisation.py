@@ -5,6 +5,7 @@ from typing import Any
 from tensorglass.importers.onnx.arguments import numeric_dtype
 from tensorglass.importers.onnx.families.casts import saturated
 from tensorglass.importers.onnx.families.convolution import conv
+from tensorglass.importers.onnx.half_precision import typed_like
 from tensorglass.importers.onnx.registry import op
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.dtypes import DType, Kind
@@ -80,7 +81,8 @@ def _dequantise(
     if zero is not None:
         steps -= _per_element(zero.to(dtypes.f32), x, axis, block_size)
     result = steps * _per_element(scale.to(dtypes.f32), x, axis, block_size)
-    return result.to(numeric_dtype(output_dtype) if output_dtype else _arithmetic_dtype(scale.dtype))
+    dtype = numeric_dtype(output_dtype) if output_dtype else _arithmetic_dtype(scale.dtype)
+    return typed_like(result, scale) if dtype is scale.dtype is dtypes.f16 else result.to(dtype)
 
 
 @op("DynamicQuantizeLinear")

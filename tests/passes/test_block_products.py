@@ -113,6 +113,29 @@ def test_weights_that_onnx_dequantises_stay_narrow(name, shape, attributes, scal
     assert bytes_read_by_each_call(Compiled(tg.load(proto))) <= stored
 
 
+def test_weights_that_are_dequantised_to_f16_stay_narrow():
+    graph = """(float16[3, 128] x) => (y) {
+      b = DequantizeLinear<axis = 0, block_size = 32>(w, s, z)
+      y = MatMul(x, b)
+    }"""
+    scales = floats(4, 64).astype(np.float16)
+    proto = with_weights(model(graph), w=codes("u4", 128, 64), s=scales, z=codes("u4", 4, 64))
+    compilation, x = Compiled(tg.load(proto)), floats(3, 128).astype(np.float16)
+    assert_close(compilation.native(x), by_runtime(proto, x))
+    assert bytes_read_by_each_call(compilation) <= 4096 + 3 * 256
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "scales"),
+    [("s8", "axis = 1", ()), ("u8", "axis = 0", (500,)), ("u4", "axis = 1, block_size = 32", (500, 2))],
+)
+def test_only_the_chosen_rows_of_a_table_are_dequantised(name, attributes, scales):
+    graph = f"(int64[1, n] x) => (y) {{ table = DequantizeLinear<{attributes}>(w, s, z) y = Gather(table, x) }}"
+    proto = with_weights(model(graph), w=codes(name, 500, 64), s=floats(*scales), z=codes(name, *scales))
+    assert_agrees(proto, [np.int64([[499, 0, -3]])])
+    assert bytes_read_by_each_call(Compiled(tg.load(proto))) < 500 * (64 + 20)
+
+
 @pytest.mark.parametrize(("axes", "is_recognised"), [((4, 1, 48), True), ((1, 16, 48), False)])
 def test_blocks_as_jax_writes_them(axes, is_recognised):
     weights, scales, x = codes("s8", 4, 16, 48), floats(*axes), floats(2, 3, 64)

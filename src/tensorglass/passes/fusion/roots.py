@@ -70,7 +70,9 @@ def choose_roots(function: Function, constants: Mapping[Node, int]) -> dict[Node
         if not is_computed(node):
             continue
         reason = _must_materialise(node, function)
-        if reason is None and is_worth_computing_ahead(node, function, constants):
+        if _is_widened_table(node, function, constants):
+            demand.rereader = None
+        elif reason is None and is_worth_computing_ahead(node, function, constants):
             reason = Refusal("it depends only on constants, so it is computed once, when the program is loaded")
         if reason is None:
             reason = _should_materialise(node, demand)
@@ -109,6 +111,20 @@ def is_worth_computing_ahead(node: Node, function: Function, constants: Mapping[
         if is_computed(consumer) and not _does_work(consumer):
             consumers += function.users[consumer]
     return False
+
+
+def _is_widened_table(node: Node, function: Function, constants: Mapping[Node, int]) -> bool:
+    """Whether a node widens a constant of which its users gather only parts, as from quantised embeddings.
+
+    Such a table stays narrow in memory, and only the chosen rows are widened.
+    """
+    if node not in constants or node.op not in ("convert", "multiply"):
+        return False
+    is_wider = constants[node] < estimate(node.tensor.bytes) <= MOST_GROWTH * constants[node]
+    return is_wider and all(
+        user.op == "gather" and user.operands[1] is not node and estimate(user.tensor.size) < estimate(node.tensor.size)
+        for user in function.users[node]
+    )
 
 
 def _does_work(node: Node) -> bool:

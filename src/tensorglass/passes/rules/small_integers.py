@@ -133,7 +133,7 @@ def _with_zero_point(codes: Codes | None, subtracted: Integers) -> Codes | None:
     if not codes or codes.zero or not subtracted.fits(codes.stored.dtype):
         return None
     zero = PerAxis.of(subtracted.node)
-    return zero and Codes(codes.stored, zero)
+    return Codes(codes.stored, zero) if zero else None
 
 
 def _range_of(node: Node) -> tuple[int, int]:

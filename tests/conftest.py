@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 
 import jax
@@ -9,6 +10,7 @@ from support import BACKENDS
 
 import tensorglass as tg
 from tensorglass.codegen.assembly import Assembly
+from tensorglass.runtime.cpu import threads
 
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
@@ -57,6 +59,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "seed" in item.fixturenames:
             item.add_marker(pytest.mark.seeded)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def thread_runtime():
+    """A process compiles this once, and it must not land in the cache of whichever test comes first."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORGLASS_CACHE_DIR", os.devnull)
+        threads._runtime()
 
 
 @pytest.fixture(autouse=True)

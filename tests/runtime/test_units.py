@@ -9,6 +9,7 @@ from support import assert_identical, normal
 import tensorglass as tg
 from tensorglass.codegen.cpu import units
 from tensorglass.codegen.llvm import toolchain
+from tensorglass.runtime.cpu import threads
 from tensorglass.system.processes import isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
@@ -83,6 +84,12 @@ def test_damaged_units_are_compiled_again(compiled_units, cache_folder):
         path.write_bytes(path.read_bytes()[:-9])
     assert_right(TWINS)
     assert len(compiled_units) == 2 * count
+
+
+def test_the_runtime_of_threads_is_compiled_once_for_all_processes(monkeypatch):
+    threads._runtime.__wrapped__()
+    monkeypatch.delattr(threads, "object_code")
+    assert threads._runtime.__wrapped__().address("spread")
 
 
 def before_emitting(monkeypatch, action):

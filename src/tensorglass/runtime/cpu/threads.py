@@ -9,6 +9,7 @@ from importlib import resources
 import numpy as np
 
 from tensorglass.codegen.llvm.toolchain import Library, host, object_code
+from tensorglass.runtime.cache import UnitCache
 from tensorglass.system import clock
 from tensorglass.system.forking import after_fork_in_child
 from tensorglass.system.resources import available_cores
@@ -40,7 +41,13 @@ def _runtime() -> Library:
     hint = "@llvm.x86.sse2.pause()" if host().is_x86 else "@llvm.aarch64.hint(i32 1)"
     pause = f"define internal void @pause() {{\n  call void {hint}\n  ret void\n}}"
     text = "\n".join([_SOURCE, pause, clock.nanoseconds_function()])
-    return Library([object_code(text, host())], ["serve", "spread"])
+    # Compiling this would be a large part of starting a program that is in the cache.
+    units = UnitCache()
+    code = units.read(text, host())
+    if code is None:
+        code = object_code(text, host())
+        units.write({text: code}, host())
+    return Library([code], ["serve", "spread"])
 
 
 class Team:

@@ -146,7 +146,7 @@ class Compilation:
     def assembly(self) -> Assembly[Any]:
         """The kernels as LLVM IR, with the plan of their launches and their memory."""
         kernels = self.stage("kernels")
-        with self.blaming("codegen"), gc_paused():
+        with self.blaming("codegen"):
             return backend_for(self.options).assemble(kernels, _symbols_of(kernels), self.trace.schedules)
 
     def copy(self) -> Compilation:
@@ -172,7 +172,7 @@ class Compilation:
         If compiling takes long, a terminal shows the name meanwhile.
         """
         try:
-            with showing_progress(name):
+            with showing_progress(name), gc_paused():
                 yield
         except Error as error:
             if error.location:

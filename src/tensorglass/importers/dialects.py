@@ -61,6 +61,7 @@ def _installed_version(name: str) -> str | None:
     return version
 
 
+@cache
 def _release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 

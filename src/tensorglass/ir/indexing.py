@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorglass.ir.sizes import Index, Size, floor_divide, modulo, product, recombine, total
+from tensorglass.ir.sizes import Index, Size, divide_with_remainder, product, recombine, total
 
 
 def row_major_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -19,8 +19,8 @@ def unflatten(position: Size, shape: Sequence[Size]) -> Index:
     """The index of the element at a row-major position: the inverse of `flatten`."""
     index = []
     for extent in reversed(shape[1:]):
-        index.append(modulo(position, extent))
-        position = floor_divide(position, extent)
+        position, coordinate = divide_with_remainder(position, extent)
+        index.append(coordinate)
     return (position, *reversed(index)) if shape else ()
 
 

@@ -4,6 +4,8 @@
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 from tensorglass.ir.sizes import FUNCTIONS, Apply, Atom, Monomial, Size, Sizes
@@ -26,9 +28,15 @@ def evaluator(rows: Iterable[Sequence[Size]]) -> Evaluator:
     writer = _Writer()
     results = [writer.row(tuple(row)) for row in rows]
     statements = [*writer.statements, f"return {_tuple_of(results)}"]
-    exec("def evaluate(known):\n    " + "\n    ".join(statements), writer.objects)
+    exec(_bytecode("def evaluate(known):\n    " + "\n    ".join(statements)), writer.objects)
     evaluate: Evaluator = writer.objects.pop("evaluate")
     return evaluate
+
+
+@lru_cache(64)
+def _bytecode(source: str) -> CodeType:
+    """Compile Python source. Loading a model asks for the same few again for each weight that it packs."""
+    return compile(source, "<sizes>", "exec")
 
 
 class _Writer:

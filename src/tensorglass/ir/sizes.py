@@ -59,13 +59,20 @@ class Symbol(Atom):
     def __str__(self) -> str:
         return self.name
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash  # every step of arithmetic hashes each symbol several times
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.extent))
+
+    @cached_property
     def interval(self) -> Interval:
         if self.extent is None:
             return 0, math.inf
         return 0, max(0, interval(self.extent)[1] - 1)
 
-    @property
+    @cached_property
     def greatest(self) -> Size:
         return self.size if self.extent is None else greatest(self.extent) - 1
 
@@ -159,7 +166,19 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self._shifted(other)
         return total((self, other))
+
+    def _shifted(self, distance: int) -> Size:
+        """The sum with a number. Copying the other terms is quicker than collecting them, which hashes each."""
+        if distance == 0:
+            return self
+        shifted = dict(self.terms)
+        shifted[()] = shifted.get((), 0) + distance
+        if not shifted[()]:
+            del shifted[()]
+        return Polynomial(shifted)
 
     __radd__ = __add__
 
@@ -292,7 +311,8 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in parts:
         sums[monomial] = sums.get(monomial, 0) + coefficient
-    sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
+    if 0 in sums.values():
+        sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
     has_atoms = any(sums)
     return Polynomial(sums) if has_atoms else sums.get((), 0)
 
@@ -351,7 +371,10 @@ def stride(size: Size, variable: Atom) -> Size | None:
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     """The size with symbols replaced by their `values`, and simplified again."""
-    if isinstance(size, int) or not any(leaf in values for leaf in size.leaves):
+    if isinstance(size, int):
+        return size
+    replaced = {leaf for leaf in size.leaves if leaf in values}
+    if not replaced:
         return size
 
     def replace(atom: Atom) -> Size:
@@ -359,8 +382,13 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
             return FUNCTIONS[atom.function](*(substitute(argument, values) for argument in atom.arguments))
         return values.get(atom, atom.size)
 
-    replaced = (coefficient * product(map(replace, monomial)) for monomial, coefficient in size.terms.items())
-    return recombine(total(replaced))
+    parts: list[tuple[Monomial, int]] = []
+    for monomial, coefficient in size.terms.items():
+        if all(replaced.isdisjoint(atom.size.leaves) for atom in monomial):
+            parts.append((monomial, coefficient))
+        else:
+            parts += terms(coefficient * product(map(replace, monomial))).items()
+    return recombine(_collect(parts))
 
 
 Sizes = Mapping[Atom, int]
@@ -425,7 +453,10 @@ def within(size: Size, extent: Size) -> bool:
 
 def total(sizes: Iterable[Size]) -> Size:
     """The sum of sizes, collected in one pass."""
-    return _collect(term for size in sizes for term in terms(size).items())
+    parts: list[tuple[Monomial, int]] = []
+    for size in sizes:
+        parts += terms(size).items()
+    return _collect(parts)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -456,13 +487,17 @@ def _divide_exactly(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     return quotient, dividend - quotient * divisor
 
 
-def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+def divide_with_remainder(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """Floor division and its remainder, simplified as far as ranges allow.
 
     Both are 0 for a divisor of 0, which only empty tensors have.
     """
     if isinstance(divisor, int) and divisor <= 0:
         return 0, 0
+    if divisor == 1:
+        return dividend, 0
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return divmod(dividend, divisor)
     quotient, rest = _divide_exactly(dividend, divisor)
     if rest == 0 or within(rest, divisor):
         return quotient, rest
@@ -483,7 +518,7 @@ def _divide_by_factor(dividend: Size, divisor: int) -> tuple[Size, Size] | None:
     for factor in sorted(factors - {1}, reverse=True):
         coarse, fine = _divide_exactly(dividend, factor)
         if within(fine, factor):
-            quotient, remainder = _divide(coarse, divisor // factor)
+            quotient, remainder = divide_with_remainder(coarse, divisor // factor)
             return quotient, remainder * factor + fine
     return None
 
@@ -504,7 +539,7 @@ def _divide_nested(dividend: Size, divisor: int) -> tuple[Size, Size]:
 
 def floor_divide(dividend: Size, divisor: Size) -> Size:
     """`dividend // divisor`, simplified. A divisor of 0 gives 0."""
-    return _divide(dividend, divisor)[0]
+    return divide_with_remainder(dividend, divisor)[0]
 
 
 def ceiling_divide(dividend: Size, divisor: Size) -> Size:
@@ -514,7 +549,7 @@ def ceiling_divide(dividend: Size, divisor: Size) -> Size:
 
 def modulo(dividend: Size, divisor: Size) -> Size:
     """`dividend % divisor`, simplified. A divisor of 0 gives 0."""
-    return _divide(dividend, divisor)[1]
+    return divide_with_remainder(dividend, divisor)[1]
 
 
 def recombine(size: Size) -> Size:

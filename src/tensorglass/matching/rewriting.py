@@ -1,6 +1,6 @@
 """The rewrite driver: apply rules until none fires, and keep a record of each step."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -95,7 +95,8 @@ class _Sweep:
         """Those that built again what was there, and so changed nothing."""
         self._settled: dict[Node, Node] = {}
         """What each node has become. Those that no rule changes are their own entry."""
-        self._users: defaultdict[Node, Counter[Node]] = defaultdict(Counter)
+        self._users: defaultdict[Node, dict[Node, int]] = defaultdict(dict)
+        """How often each user uses a node. A `Counter` for each node would take a tenth of a sweep's time."""
         for node in function.nodes:
             self._enlist(node)
         self._fixed = ordered_by_hand(function)
@@ -104,7 +105,7 @@ class _Sweep:
             node for node in function.nodes if node in self._fixed or not self._users[node] or effects.of(node)
         ]
         for node in (*self._kept, function.result):
-            self._users[node][_KEEPER] += 1
+            self._users[node][_KEEPER] = 1
 
     @cached_property
     def _names(self) -> Names:
@@ -170,15 +171,18 @@ class _Sweep:
     # The index of users
 
     def _users_of(self, node: Node) -> Iterable[Node]:
-        return (user for user in self._users[node].elements() if user is not _KEEPER)
+        return (user for user, uses in self._users[node].items() if user is not _KEEPER for _ in range(uses))
 
     def _enlist(self, node: Node) -> None:
         for operand in node.operands:
-            self._users[self._settled.get(operand, operand)][node] += 1
+            users = self._users[self._settled.get(operand, operand)]
+            users[node] = users.get(node, 0) + 1
 
     def _hand_over(self, old: Node, new: Node) -> list[Node]:
         """Move the users of `old` to `new`, and return the nodes that only `old` kept alive."""
-        self._users[new].update(self._users.pop(old, ()))
+        users = self._users[new]
+        for user, uses in self._users.pop(old, {}).items():
+            users[user] = users.get(user, 0) + uses
         dead = [old]
         for node in dead:
             for operand in dict.fromkeys(self._settled.get(operand, operand) for operand in node.operands):

@@ -1,5 +1,6 @@
 """Reading an ONNX model."""
 
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from tensorglass.ir.locations import Location
 from tensorglass.ir.modules import Module
 from tensorglass.ir.weights import DataFile, no_temporary_file
 from tensorglass.system.forking import NO_FORK
+from tensorglass.system.garbage import gc_paused
 
 FIRST_BYTE = b"\x08"
 """How an ONNX file starts: the protobuf tag of `ir_version`."""
@@ -47,7 +49,8 @@ def from_model(
             raise Error("this ONNX model has no opset; is it cut short?")
         _check_strings(model)
         tensors = Tensors(path, {LOCATION: weights} if weights else {})
-        return read_model(model, file, tensors)
+        with gc_paused():
+            return read_model(model, file, tensors)
     except Error as error:
         raise error.at(Location(file)) from None
 
@@ -57,14 +60,17 @@ def _check_strings(model: Any) -> None:
     messages = [model]
     while messages:
         for field, value in _fields_to_check(messages.pop()):
-            if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name == "doc_string":
-                continue
-            is_single = isinstance(value, str | bytes) or hasattr(value, "DESCRIPTOR")
-            items = [value] if is_single else value
-            if field.type == field.TYPE_MESSAGE:
-                messages += items
-            elif any(isinstance(item, bytes) for item in items):
+            holds_messages, holds_text = _content_of(field)
+            if holds_messages:
+                messages += [value] if hasattr(value, "DESCRIPTOR") else value
+            elif holds_text and not isinstance(value, str) and (isinstance(value, bytes) or bytes in map(type, value)):
                 raise Error(f"this ONNX model is corrupt: the field {field.full_name} is not UTF-8 text")
+
+
+@cache
+def _content_of(field: Any) -> tuple[bool, bool]:
+    """Whether a field holds messages, and whether it holds text that we use. Asking protobuf each time is slow."""
+    return field.type == field.TYPE_MESSAGE, field.type == field.TYPE_STRING and field.name != "doc_string"
 
 
 def _fields_to_check(message: Any) -> list[tuple[Any, Any]]:

@@ -308,3 +308,12 @@ def test_the_external_data_of_a_large_model_is_known_to_the_commands(tmp_path, m
 def test_a_saturating_cast_rounds_a_double_once(backend):
     program = tg.compile(tg.load(model("(double[1] x) => (y) { y = Cast<to = 17>(x) }")), backend)
     assert program(np.array([1.0625 + 2**-40])).astype(float) == 1.125
+
+
+@pytest.mark.parametrize(("name", "field"), [(b"first", "ValueInfoProto.name"), (b"inner", "NodeProto.")])
+def test_a_name_that_is_not_utf_8_is_refused(tmp_path, name, field):
+    data = model("(float[3] first) => (y) { inner = Neg(first) y = Abs(inner) }").SerializeToString()
+    path = tmp_path / "model.onnx"
+    path.write_bytes(data.replace(name, b"\xff" * len(name)))
+    with pytest.raises(tg.Error, match=f"{field}.* is not UTF-8 text"):
+        tg.load(path)

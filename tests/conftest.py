@@ -79,7 +79,7 @@ def cache_folder(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """The kernels of each program, version or region that is compiled to machine code during the test."""
+    """The kernels of each program or region that is compiled to machine code during the test."""
     found, compile = [], Assembly.executable
     monkeypatch.setattr(Assembly, "executable", lambda self, *rest: found.append(self.module) or compile(self, *rest))
     return found

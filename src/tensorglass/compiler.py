@@ -19,13 +19,13 @@ from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import CompilerBug, Error
 from tensorglass.ir.loops import symbols_of
 from tensorglass.ir.modules import Module
-from tensorglass.ir.sizes import Atom, Sizes
-from tensorglass.ir.specialisation import specialise, symbols_in
+from tensorglass.ir.sizes import Atom
+from tensorglass.ir.specialisation import symbols_in
 from tensorglass.ir.targets import Target
 from tensorglass.kernels.lower.launches import make_kernels
 from tensorglass.kernels.schedule.user_schedules import Schedule, as_schedules
 from tensorglass.matching.rules import Rule, permitted
-from tensorglass.passes.bind import bind, own_copies
+from tensorglass.passes.bind import bind, checked_sizes, fix_sizes, own_copies
 from tensorglass.passes.checking import check, dce
 from tensorglass.passes.composites import decompose_where
 from tensorglass.passes.cse import cse
@@ -92,7 +92,7 @@ def keep_conditions(module: Module, options: Options, trace: Trace) -> Module:
 
 PIPELINE: Mapping[str, Sequence[Pass]] = {
     "checked": [check],
-    "bound": [dce, bind, rewrite_model, prepare_model],
+    "bound": [dce, fix_sizes, bind, rewrite_model, prepare_model],
     "imported": [import_ops],
     "legal": [your_rules, legalize, refuse_unsupported, inline_for_rules, your_rules, legalize, refuse_unsupported],
     "inlined": [inline, keep_conditions],
@@ -155,10 +155,6 @@ class Compilation:
         with self._lock:
             twin.source, twin.trace, twin._stages = self.source, self.trace, dict(self._stages)
         return twin
-
-    def specialised(self, sizes: Sizes) -> Compilation:
-        """A compilation that goes on from the stage `bound`, with some symbolic sizes fixed."""
-        return self._branch("bound", self.options, "specialize", lambda module, *_: specialise(module, sizes))
 
     def of_region(self, region: Region) -> Compilation:
         """A compilation that goes on from the stage `bound`, with one region of a model."""
@@ -247,6 +243,7 @@ def options_for(
     rules: Rule | Iterable[Rule] = (),
     schedules: Mapping[str, Schedule | str] | None = None,
     fast_math: bool = False,
+    sizes: Mapping[str, int] | None = None,
     donate: Iterable[str | int] | str | int = (),
 ) -> Options:
     """Verify the arguments of `tensorglass.compile`, and fill in their defaults for this machine."""
@@ -263,4 +260,5 @@ def options_for(
         rules=permitted(rules, fast_math),
         schedules=as_schedules(schedules or {}),
         fast_math=bool(fast_math),
+        sizes=checked_sizes(sizes or {}),
     )

@@ -1,11 +1,14 @@
 """Symbolic sizes in ONNX models, and sizes that depend on data."""
 
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx_support import assert_agrees, floats, integers, model
+from support import Compiled
 
 import tensorglass as tg
 from tensorglass.runtime import cache, variants
@@ -29,13 +32,13 @@ def test_arithmetic_on_shapes_stays_symbolic():
     assert str(tg.check(tg.load(model(HEADS))).entry.result.type) == "f32[batch, 2, sequence, 4]"
 
 
-def test_many_lengths_share_a_few_compilations(compilations):
+def test_all_lengths_share_one_compilation(compilations):
     program, positions = tg.compile(tg.load(model(HEADS))), floats(64, 8)
     for length in range(1, 65):
         x = floats(1 + length % 3, length, 8)
         expected = (x + positions[:length]).reshape(-1, length, 2, 4).transpose(0, 2, 1, 3)
         np.testing.assert_array_equal(program(x, positions), expected)
-    assert len(compilations) == 3  # for the first call, for any sizes, and for batches of one
+    assert len(compilations) == 1
 
 
 def test_a_size_that_the_model_cannot_take_is_explained():
@@ -104,18 +107,57 @@ def test_a_size_from_data_ends_a_region_and_nothing_is_computed_twice(compilatio
     assert ["exponential(" in module.text() for module in compilations] == [True, False]
 
 
-def test_sizes_that_keep_coming_get_a_version_of_their_own(compilations):
-    program = tg.compile(tg.load(model("(float[n] x) => (y) { y = Neg(x) }")))
-    for length in [n for n in range(2, 202) for _ in range(4)]:
-        np.testing.assert_array_equal(program(floats(length)), -floats(length))
-    assert [str(module.entry.result.type) for module in compilations] == ["f32[2]", "f32[n]", "f32[3]"]
+LAYER = "(float[b, n, 64] x) => (y) { product = MatMul(x, w)  y = Tanh(product) }"
 
 
-def test_the_lengths_that_a_decoder_meets_in_every_text_get_no_version(compilations):
-    program = tg.compile(tg.load(model("(float[n] x) => (y) { y = Neg(x) }")))
-    for length in [*range(2, 66)] * 30:
-        program(floats(length))
-    assert [str(module.entry.result.type) for module in compilations] == ["f32[2]", "f32[n]"]
+def layer():
+    proto = model(LAYER)
+    proto.graph.initializer.append(numpy_helper.from_array(floats(64, 512), "w"))
+    return proto
+
+
+def test_no_size_compiles_and_no_call_changes_the_bits_of_another(compilations, caplog):
+    program, x = tg.compile(tg.load(layer()), threads=2), floats(1, 7, 64)
+    assert len(compilations) == 1
+    first = program(x)
+    with caplog.at_level("INFO", "tensorglass"):
+        for shape in [(1, 1), (0, 3), (2, 0), (2, 1), (1, 4), (3, 171), *[(1, 7)] * 40]:
+            other = floats(*shape, 64)
+            np.testing.assert_allclose(program(other), np.tanh(other @ floats(64, 512)), atol=1e-5)
+    assert len(compilations) == 1 and not caplog.records
+    np.testing.assert_array_equal(program(x), first)
+
+
+def test_a_kernel_chooses_its_schedule_for_a_single_row_when_it_runs():
+    compilation = Compiled(tg.load(layer()), threads=2)
+    text = compilation.kernels.text(constants=True)
+    (schedule,) = (each for each in compilation.trace.schedules.values() if each.thin)
+    assert "unroll" in str(schedule) and "unroll" not in str(schedule.thin) and str(schedule.thin_rows) == "b*n"
+    parsed = Compiled(tg.parse(text), threads=2)
+    assert parsed.assembly.text.count("ptr @poll") == compilation.assembly.text.count("ptr @poll") >= 2
+    for x in floats(1, 1, 64), floats(2, 3, 64):
+        np.testing.assert_array_equal(parsed.native(x), compilation.native(x))
+
+
+def test_sizes_fixes_some_and_refuses_others(compilations):
+    program = pickle.loads(pickle.dumps(tg.compile(tg.load(layer()), sizes={"n": np.int64(5)})))
+    assert str(compilations[0].entry.result.type) == "f32[b, 5, 512]"
+    np.testing.assert_allclose(program(floats(2, 5, 64)), np.tanh(floats(2, 5, 64) @ floats(64, 512)), atol=1e-5)
+    with pytest.raises(tg.Error, match=r"f32\[b, 5, 64\]"):
+        program(floats(2, 6, 64))
+    for sizes, complaint in [({"m": 1}, "no input has a symbolic size m"), ({"n": -1}, "whole number"), (3, "a dict")]:
+        with pytest.raises(tg.Error, match=complaint):
+            tg.compile(tg.load(layer()), sizes=sizes)
+
+
+def test_a_later_compilation_is_logged_with_its_cause(caplog):
+    graph = "(float[n] x, float[m] z) => (y) { sum = Add(x, z)  found = NonZero(sum)  y = Neg(found) }"
+    program = tg.compile(tg.load(model(graph)))
+    with caplog.at_level("INFO", "tensorglass"):
+        for n, m in (3, 3), (4, 4), (4, 1):
+            program(floats(n), floats(m))
+    first, second, _ = caplog.messages
+    assert "%found does depends on the values" in first and "n = 4, m = 1" in second
 
 
 def test_a_size_from_data_gets_a_symbol_in_types():

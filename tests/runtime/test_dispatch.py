@@ -32,7 +32,7 @@ def test_a_profile_is_of_the_types_sizes_and_path_of_its_call():
 
     program = tg.compile(tg.load(model("(float[n] x) => (y) { e = Exp(x)  i = NonZero(e)  y = Neg(i) }")))
     kernels = {kernel.kernel: kernel.result for kernel in program.profile(floats(7)).kernels}
-    assert any("[7]" in result for name, result in kernels.items() if not name.startswith("region"))
+    assert any("[n]" in result for name, result in kernels.items() if not name.startswith("region"))
     assert any("size_1" in result for name, result in kernels.items() if name.startswith("region2."))
 
 
@@ -69,14 +69,13 @@ def test_a_compilation_does_not_block_the_calls_that_need_none(monkeypatch):
         assert may_end.wait(DEADLINE)
         return executable(*arguments)
 
-    program = tg.compile(tg.load(model("(float[n] x) => (y) { y = Neg(x) }")))
-    program(floats(3))
+    program = tg.compile(tg.load(model("(float[n] x, float[m] z) => (y) { y = Sub(z, x) }")))
     has_begun, may_end, executable = threading.Event(), threading.Event(), Assembly.executable
     monkeypatch.setattr(Assembly, "executable", held_up)
-    other = threading.Thread(target=program, args=[floats(5)])
+    other = threading.Thread(target=program, args=[floats(5), floats(1)])  # which fails a guard
     other.start()
     assert has_begun.wait(DEADLINE)
-    assert_identical(program(floats(3)), -floats(3))
+    assert_identical(program(floats(3), np.zeros(3, np.float32)), -floats(3))
     assert other.is_alive()
     may_end.set()
     other.join()

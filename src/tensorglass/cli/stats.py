@@ -17,7 +17,6 @@ from tensorglass.cli.console import (
     write_table,
 )
 from tensorglass.compiler import Compilation, options_for
-from tensorglass.explore.lineage.versions import version_at
 from tensorglass.explore.stats import statistics
 from tensorglass.explore.stats.statistics import Stats, survey_of
 from tensorglass.formats.files import Choice
@@ -56,7 +55,7 @@ def stats(
     """Count ops, FLOPs and bytes, and show what is live at the peak of memory."""
     compilation = Compilation(read_module(file, module), options_for(backend, threads=threads))
     if compiled:
-        figures = survey_of(version_at(compilation, sizes), sizes).stats(top)
+        figures = survey_of(compilation, sizes).stats(top)
     else:
         figures = statistics.stats(compilation.input, sizes=sizes, top=top)
     if as_json:

@@ -156,6 +156,8 @@ def _outcome_lines(ours: reasons.Outcome) -> Iterator[str]:
     for kernel in ours.kernels[:_MOST_LISTED]:
         yield f"    kernel: @{kernel['kernel']}, which {_role_of(kernel)}"
         yield f"      schedule: {kernel['schedule']}"
+        if kernel["thin_schedule"]:
+            yield f"      in a call with a single row: {kernel['thin_schedule']}"
     yield from _unlisted(ours.kernels, "kernel")
     if not ours.kernels:
         yield f"    kernel: none, since {ours.fate}"

@@ -13,12 +13,37 @@ from tensorglass.infer.shapes import SizeSolver
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
-from tensorglass.ir.specialisation import specialise
+from tensorglass.ir.specialisation import specialise, symbols_in
 from tensorglass.ir.types import is_generic, is_plain
 from tensorglass.ir.values import map_arrays
 from tensorglass.passes.checking import check
 from tensorglass.passes.options import Options
 from tensorglass.passes.trace import Trace
+
+
+def checked_sizes(given: Mapping[str, Any]) -> dict[str, int]:
+    """A user's values for symbolic sizes, as plain integers in the order of their names."""
+    if not isinstance(given, Mapping):
+        raise Error(f"sizes takes a dict from names to numbers, not {type(given).__name__}")
+    for name, value in given.items():
+        if not isinstance(value, int | np.integer) or isinstance(value, bool) or not 0 <= value < 2**62:
+            raise Error(f"the size {name} must be a whole number from 0, not {value!r}")
+    return {str(name): int(given[name]) for name in sorted(given, key=str)}
+
+
+def fix_sizes(module: Module, options: Options, trace: Trace) -> Module:
+    """Put the values that the user gave in place of symbolic sizes. Calls must then have those sizes."""
+    if not options.sizes:
+        return module
+    entry = module.entry
+    symbols = {str(symbol): symbol for node in entry.parameters for symbol in symbols_in(node.type)}
+    if unknown := [name for name in options.sizes if name not in symbols]:
+        notes = [f"their sizes are {', '.join(symbols)}"] if symbols else []
+        raise Error(f"no input has a symbolic size {unknown[0]}", entry.location, notes)
+    if module.kernels:
+        raise Error("the sizes of a module with kernels cannot be fixed", entry.location)
+    module = specialise(module, {symbols[name]: value for name, value in options.sizes.items()})
+    return module if is_foreign(module) else check(module, options, trace)
 
 
 def bind(module: Module, options: Options, trace: Trace) -> Module:

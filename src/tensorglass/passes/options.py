@@ -23,6 +23,8 @@ class Options:
     schedules: Mapping[str, Any] = field(default_factory=dict)
     """The user's own `Schedule` for some kernels, by the name of the kernel or of a node in it."""
     fast_math: bool = False
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Values for some symbolic sizes of the inputs, by name."""
 
     def cache_key(self) -> str | None:
         """Text that differs whenever an option does. It is made from all fields, so a new one cannot be forgotten.

@@ -67,7 +67,10 @@ class _OnlineSoftmax:
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.draft = scope, scope.nest.draft
-        self.tile = tile = AttentionTile(*scope["tile"])
+        tile = AttentionTile(*scope["tile"])
+        if scope.tensors[_QUERY].shape[-2] == 1:  # as when a kernel for any sizes is specialised for decoding
+            tile = AttentionTile(1, tile.keys, 1)
+        self.tile = tile
         self.dtype = dtype = score_dtype(scope)
         *batch, all_queries, self.features = scope.tensors[_QUERY].shape
         self.all_keys, self.outputs = scope.tensors[_VALUE].shape[-2:]

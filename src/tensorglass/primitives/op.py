@@ -85,6 +85,8 @@ class Op:
     """How many times that is spent on each element: the length of a sum, for instance."""
     rereads: Callable[[OpContext, int], bool] = lambda ctx, operand: False
     """Whether it may read an element of the operand at this position many times."""
+    sharers: Callable[[OpContext], Size] | None = None
+    """For an op whose rows share its other operands: how many rows do. A single one needs another schedule."""
     commutative: bool = False
     identity: Callable[[DType], Any] | None = None
     """For an op that may reduce in any order: the value that changes nothing."""

@@ -124,8 +124,12 @@ def _dot_element(scope: Scope, index: Index) -> Scalar:
 
 def _dot_rereads(ctx: OpContext, operand: int) -> bool:
     """A single row reads each weight once. So a decoder can widen or dequantise its weights as it streams them."""
+    return operand == 0 or _dot_rows(ctx) != 1
+
+
+def _dot_rows(ctx: OpContext) -> sizes.Size:
     left, _ = _sides(ctx)
-    return operand == 0 or sizes.product(pick(ctx.tensors[0].shape, left.free)) != 1
+    return sizes.product(pick(ctx.tensors[0].shape, left.free))
 
 
 def _dot_reads(ctx: CostContext, wanted: Footprint) -> list[Footprint]:
@@ -150,6 +154,7 @@ define(
     weight=2,
     steps=lambda ctx: sizes.product(_contracted_shape(ctx)),
     rereads=_dot_rereads,
+    sharers=_dot_rows,
     flops=lambda ctx, wanted: 2 * wanted.elements * ctx.steps(),
     reads=_dot_reads,
 )

@@ -1,31 +1,33 @@
 """The dispatcher, which answers one question: what does this call run?
 
-Most programs are one executable. Others are compiled as calls arrive, at up to three levels:
+Most programs are one executable, which serves all sizes. What only a call can tell is compiled then, and logged:
 
 1. An entry with open types or defaults has an `Instance` for each set of types, and of defaults that a call overrides.
-2. An imported model with symbolic sizes has a `Version` for some fixed sizes, and one for any.
-3. A model whose shapes depend on data has a `CompiledRegion` between each two graph breaks. A region is valid only
-   while its guards hold, so the regions of a version form a tree that grows as calls take new paths.
+2. A model whose shapes depend on data has a `CompiledRegion` between each two graph breaks. A region is valid only
+   while its guards hold, so the regions of an instance form a tree that grows as calls take new paths.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorglass.codegen.executables import Executable
 from tensorglass.compiler import NATIVE_BACKENDS, Compilation, backend_for
-from tensorglass.importers.assumptions import guard_test
+from tensorglass.importers.assumptions import Guard, guard_test
 from tensorglass.importers.context import IMPORT
 from tensorglass.importers.dialects import is_foreign
 from tensorglass.importers.regions import Region, ResumePoint
 from tensorglass.infer.arguments import type_of
 from tensorglass.infer.checker import requirements_of
 from tensorglass.infer.shapes import Conditions
+from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node
@@ -38,10 +40,10 @@ from tensorglass.runtime.devices import DEVICES
 from tensorglass.runtime.interpreted import InterpretedCode
 from tensorglass.runtime.native import NativeCode
 from tensorglass.runtime.signature import Call, Signature, by_name
-from tensorglass.runtime.specialization import FixedSizes, SizePolicy, nothing_fixed
 from tensorglass.runtime.variants import Variant, VariantTable
 
 Code = NativeCode | InterpretedCode
+_LOG = logging.getLogger("tensorglass")
 _MOST_NODES_KEPT = 1000
 """The later stages of a larger program take tens of megabytes. They are dropped, and made again if a view asks."""
 
@@ -63,19 +65,26 @@ class Instance(Variant):
 
     compilation: Compilation
     signature: Signature
-    only: Version | None = None
-    """The version that serves every call, unless sizes are specialised."""
-    policy: SizePolicy = field(default_factory=SizePolicy)
-
-
-@dataclass(eq=False)
-class Version(Variant):
-    """The program with some of its sizes fixed. It is either one piece of `code`, or regions from a `start`."""
-
-    compilation: Compilation
-    fixed: FixedSizes
     code: Code | None = None
-    start: ResumePoint | None = None
+    """The code of the whole program, if it is one piece. Otherwise it runs as regions."""
+    serves: Callable[[Sizes], bool] | None = None
+    """For a model that has guards, whether `code` suits the sizes of a call. Any other call runs as regions."""
+
+    @cached_property
+    def start(self) -> ResumePoint:
+        """Where the regions of a model begin."""
+        with self.compilation.blaming(IMPORT):
+            return ResumePoint.start(self.compilation.stage("bound"))
+
+    def code_for(self, sizes: Sizes) -> Code | None:
+        return self.code if self.serves is None or self.serves(sizes) else None
+
+
+class _WholeModel(NamedTuple):
+    """What the cache holds of a model without graph breaks. A hit spares even the import of its ops."""
+
+    executable: Executable
+    guards: Mapping[Guard, bool]
 
 
 class CompiledRegion(Variant):
@@ -128,8 +137,8 @@ class Dispatcher:
         call = instance.signature.call(inputs, named)
         if instance.signature.donated:
             return self._execute(instance, call, _run_donating)[-1].result
-        if instance.only and instance.only.code:
-            return instance.only.code.run(call)
+        if code := instance.code_for(call.sizes):
+            return code.run(call)
         return self._execute(instance, call, _run)[-1].result
 
     def executions(self, inputs: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Execution]:
@@ -137,16 +146,6 @@ class Dispatcher:
         instance, inputs, named = self._instance_for(inputs, named or {})
         call = instance.signature.call(inputs, named)
         return self._execute(instance, call, _run_on_copies if instance.signature.donated else _run)
-
-    def code_at(self, sizes: Sizes) -> Code | None:
-        """The code of the version for just these sizes, unless the types or the data of a call decide that too."""
-        if not self.instance:
-            return None
-        exact = tuple(sizes[symbol] for symbol in self.instance.signature.symbols)
-        compiled = (version for version in self._table.under(self.instance) if version.fixed == exact)
-        # A question is no call, so a version that is compiled for it is not kept.
-        version = self.instance.only or next(compiled, None) or self._compile_version(self.instance, exact)
-        return version.code
 
     # Types and defaults
 
@@ -178,6 +177,9 @@ class Dispatcher:
 
     def _instance_with(self, types: Mapping[Node, Type], overridden: frozenset[str]) -> Instance:
         def compile() -> Instance:
+            causes = [f"%{node.name} is {type}" for node, type in types.items()]
+            causes += [f"%{name} is overridden" for name in sorted(overridden)]
+            _log_late(self.compilation, " and ".join(causes))
             module = _with_parameter_types(self.compilation.stage("checked"), types)
             return self._instantiate(Compilation(without_defaults(module, overridden), self.options))
 
@@ -186,82 +188,51 @@ class Dispatcher:
     def _instantiate(self, compilation: Compilation) -> Instance:
         signature = signature_of(compilation)
         instance = Instance(compilation, signature)
-        if not is_foreign(signature.module):
-            instance.only = Version(compilation, (), self._load(compilation))
-        elif not (signature.symbols and self.device):  # the interpreter gains nothing from fixed sizes
-            instance.only = self._compile_version(instance, nothing_fixed(len(signature.symbols)))
+        if is_foreign(signature.module):
+            self._compile_model(instance)
+        else:
+            instance.code = self._load(compilation)
         return instance
 
-    # Sizes
+    # Models
+
+    def _compile_model(self, instance: Instance) -> None:
+        """Compile a model for the usual outcome of each guard, as far as its first graph break."""
+        compilation = instance.compilation
+        entry = self._cache_entry(compilation.stage("bound"))
+        if entry and (whole := entry.read()):
+            assert self.device
+            instance.code, guards = NativeCode(self.device.load(whole.executable), compilation), whole.guards
+        else:
+            with compilation.blaming(IMPORT):
+                first = instance.start.speculate()
+            if not first:
+                return
+            if first.graph_break:
+                code = self._load(compilation.of_region(first)) if first.has_work else None
+                self._table.add(instance, CompiledRegion(first, code))
+                return
+            branch = compilation.of_region(first)
+            instance.code, guards = self._load(branch, is_cached=False), _with_conditions(first, branch)
+            if entry and isinstance(instance.code, NativeCode) and instance.code.is_one_routine:
+                entry.write(_WholeModel(instance.code.executable, guards))
+        instance.serves = guard_test(guards, instance.signature.symbols) if guards else None
 
     def _execute(self, instance: Instance, call: Call, run: _Run) -> list[Execution]:
-        version = instance.only or self._version_for(instance, call.sizes)
-        try:
-            return list(self._run_version(instance, version, call, run))
-        except Error as error:
-            if version.code or all(size is None for size in version.fixed):
-                raise
-            failure = error
-        # The general version can say which sizes are to blame.
-        general = self._version(instance, nothing_fixed(len(version.fixed)))
-        executions = list(self._run_version(instance, general, call, run))
-        if run is _run_donating:  # the first attempt may have overwritten an input
-            raise failure
-        return executions
+        if code := instance.code_for(call.sizes):
+            return [run(code, call)]
+        return list(self._run_regions(instance, call, run))
 
-    def _version_for(self, instance: Instance, sizes: Sizes) -> Version:
-        exact = tuple(sizes[symbol] for symbol in instance.signature.symbols)
-        fixed = instance.policy.choose(exact, [version.fixed for version in self._table.under(instance)])
-        general = nothing_fixed(len(exact))
-        try:
-            return self._version(instance, fixed)
-        except Error:
-            if fixed == general:
-                raise
-        return self._version(instance, general)
-
-    def _version(self, instance: Instance, fixed: FixedSizes) -> Version:
-        return self._table.find(
-            instance, lambda version: version.fixed == fixed, lambda: self._compile_version(instance, fixed)
-        )
-
-    def _compile_version(self, instance: Instance, fixed: FixedSizes) -> Version:
-        pairs = zip(instance.signature.symbols, fixed, strict=True)
-        compilation = instance.compilation.specialised({symbol: size for symbol, size in pairs if size is not None})
-        model, is_static = compilation.stage("bound"), None not in fixed
-
-        # Keyed on the model's own ops, a hit spares even their import.
-        entry = self._cache_entry(model) if is_static else None
-        if entry and (executable := entry.read()):
-            assert self.device
-            return Version(compilation, fixed, NativeCode(self.device.load(executable), compilation))
-
-        with compilation.blaming(IMPORT):
-            start = ResumePoint.start(model)
-            first = start.speculate()
-        if is_static and first and not first.graph_break:
-            return Version(compilation, fixed, self._load(compilation.of_region(first), entry))
-        version = Version(compilation, fixed, start=start)
-        if first:
-            self._table.add(version, self._compile_region(version, first))
-        return version
-
-    # Regions
-
-    def _run_version(self, instance: Instance, version: Version, call: Call, run: _Run) -> Iterator[Execution]:
-        if version.code:
-            yield run(version.code, call)
-            return
-        assert version.start
-        parameters = version.compilation.stage("bound").entry.parameters
+    def _run_regions(self, instance: Instance, call: Call, run: _Run) -> Iterator[Execution]:
+        parameters = instance.compilation.stage("bound").entry.parameters
         values: dict[Node, Any] = dict(zip(parameters, call.arguments, strict=True))
-        numbers = tuple(call.sizes[symbol] for symbol in version.start.context.symbols)
+        numbers = tuple(call.sizes[symbol] for symbol in instance.start.context.symbols)
         last: CompiledRegion | None = None
         answer = np.empty(0)
         for length in count(1):
             self._table.make_room_for(length)
             try:
-                current = self._next_region(version, last, answer, numbers)
+                current = self._next_region(instance, last, answer, numbers)
                 sizes = current.sizes(numbers)
             except Error as error:
                 from_data = dict(zip(last.region.symbols_after(answer), numbers, strict=True)) if last else {}
@@ -281,31 +252,34 @@ class Dispatcher:
             last = current
 
     def _next_region(
-        self, version: Version, last: CompiledRegion | None, answer: Any, numbers: tuple[int, ...]
+        self, instance: Instance, last: CompiledRegion | None, answer: Any, numbers: tuple[int, ...]
     ) -> CompiledRegion:
         """The region that follows `last`, whose graph break got this answer. `numbers` has the value of each symbol."""
 
         def compile() -> CompiledRegion:
-            point = last.region.resume_with(answer) if last else version.start
-            assert point
+            point = last.region.resume_with(answer) if last else instance.start
             hints = dict(zip(point.context.symbols, numbers, strict=True))
-            return self._compile_region(version, point.advance(hints))
+            region = point.advance(hints)
+            if not region.has_work:
+                return CompiledRegion(region, None)
+            branch = instance.compilation.of_region(region)
+            branch.stage("legal")
+            Conditions(branch.trace.conditions).verify(hints)  # a bad call need not wait for code
+            _log_late(instance.compilation, _cause_of(last, hints, usual=self._table.under(key)))
+            return CompiledRegion(region, self._load(branch))
 
-        key: Hashable = (last, last.region.resume_key(answer)) if last else version
+        key: Hashable = (last, last.region.resume_key(answer)) if last else instance
         return self._table.find(key, lambda region: region.sizes(numbers) is not None, compile)
-
-    def _compile_region(self, version: Version, region: Region) -> CompiledRegion:
-        return CompiledRegion(region, self._load(version.compilation.of_region(region)) if region.has_work else None)
 
     # Code
 
-    def _load(self, compilation: Compilation, missed: CacheEntry | None = None) -> Code:
-        """The code of a module of primitives. `missed` is its entry in the cache, if that is known to be empty."""
+    def _load(self, compilation: Compilation, is_cached: bool = True) -> Code:
+        """The code of a module of primitives. Unless it `is_cached`, the caller sees to the cache."""
         module = compilation.stage("legal")
         if not self.device:
             return InterpretedCode(compilation)
-        entry = missed or self._cache_entry(module, compilation)
-        executable = entry.read() if entry and not missed else None
+        entry = self._cache_entry(module, compilation) if is_cached else None
+        executable = entry.read() if entry else None
         with compilation.blaming("codegen"):
             if not executable:
                 is_large = sum(len(function.nodes) for function in module.functions.values()) > _MOST_NODES_KEPT
@@ -323,6 +297,25 @@ class Dispatcher:
         # The cache knows when our own source has changed, but not when a back end from elsewhere has.
         is_ours = type(backend_for(self.options)).__module__.startswith("tensorglass.")
         return CacheEntry(module, key, self.carried) if key and is_ours and self.device else None
+
+
+def _with_conditions(region: Region, compilation: Compilation) -> dict[Guard, bool]:
+    """A region's guards, and its conditions as more of them. A call that fails one of those learns why as a region."""
+    conditions = (Guard(each.low - each.high, is_equality=False) for each in compilation.trace.conditions)
+    return {**dict.fromkeys(conditions, True), **region.guards}
+
+
+def _log_late(compilation: Compilation, cause: str) -> None:
+    _LOG.info("a call of @%s has to compile, since %s", compilation.input.entry_name, cause)
+
+
+def _cause_of(last: CompiledRegion | None, hints: Sizes, usual: Sequence[CompiledRegion]) -> str:
+    """Why a call needs a region that was not compiled before. `usual` has those that begin at the same point."""
+    sizes = ", ".join(f"{symbol} = {value}" for symbol, value in hints.items())
+    if last and not usual:
+        assert last.region.resume_point
+        return f"what %{last.region.resume_point.remaining[0].name} does depends on the values of its operands"
+    return f"its ops depend on a comparison of sizes, with a new outcome for {sizes}"
 
 
 def signature_of(compilation: Compilation) -> Signature:

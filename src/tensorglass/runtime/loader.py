@@ -38,7 +38,7 @@ class _LoadedConstant:
 
 
 _loaded_constants: WeakValueDictionary[tuple[str, bytes], _LoadedConstant] = WeakValueDictionary()
-"""The constants of all live programs, so that a program's versions for different sizes share packed weights."""
+"""The constants of all live programs, so that those of one model share its packed weights."""
 
 
 class Loader(ABC):

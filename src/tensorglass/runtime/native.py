@@ -63,6 +63,11 @@ class NativeCode:
         parameters = compilation.stage("bound").entry.parameters
         self._takes_tensors = all(isinstance(node.type, TensorType) for node in parameters)
 
+    @property
+    def is_one_routine(self) -> bool:
+        """Whether the executable is all that it takes to run. Otherwise the driver also needs the graphs."""
+        return self._entry_routine is not None
+
     def run(self, call: Call) -> Any:
         if not self._entry_routine:
             result, _ = self._drive(call, None)

@@ -24,6 +24,7 @@ def compile(
     schedules: Mapping[str, Schedule | str] | None = None,
     fast_math: bool = False,
     donate: Iterable[str | int] = (),
+    sizes: Mapping[str, int] | None = None,
 ) -> "Program":
     """Make a module callable.
 
@@ -32,10 +33,11 @@ def compile(
     parameters values once and for all: they are copied, and the program no longer takes them. `rules` are
     applied before our own, and unsafe ones only with `fast_math`. `schedules` gives your own to some kernels,
     each named by itself or by a node in it. `donate` names inputs, or gives their positions, that the caller
-    gives up: the program may overwrite them, and return them as results.
+    gives up: the program may overwrite them, and return them as results. `sizes` fixes symbolic sizes by name, for
+    code that is a little faster and takes no others.
     """
     settings = {"bind": bind, "rules": rules, "schedules": schedules, "fast_math": fast_math, "donate": donate}
-    return _compiled(module, {"backend": backend, "threads": threads, **settings}, {})
+    return _compiled(module, {"backend": backend, "threads": threads, "sizes": sizes, **settings}, {})
 
 
 def _compiled(module: Module, settings: Mapping[str, Any], carried: dict[bytes, bytes]) -> "Program":

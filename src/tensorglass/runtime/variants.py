@@ -10,7 +10,7 @@ CAPACITY = 256
 
 
 class Variant:
-    """Something that was compiled for some calls: for their types, their sizes, or one path through a model."""
+    """Something that was compiled for some calls: for their types, or for one path through a model."""
 
     last_used = 0
 

@@ -6,6 +6,7 @@ function runs the parts in order.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from tensorglass.codegen.cpu.frames import (
@@ -25,9 +26,10 @@ from tensorglass.codegen.llvm.writer import LLVMValue, Writer
 from tensorglass.ir import sizes
 from tensorglass.ir.indexing import unflatten
 from tensorglass.ir.loops import Block, Buffer, Kernel, Local, statements_in, stored_by
+from tensorglass.ir.nodes import post_order
 from tensorglass.ir.sizes import Atom, Symbol
 from tensorglass.ir.targets import Target
-from tensorglass.kernels.lower.parts import KernelPart, Scratch, is_outermost_loop, lasting_buffers, parts_of
+from tensorglass.kernels.lower.parts import KernelPart, Scratch, lasting_buffers, parts_of
 from tensorglass.kernels.verify.bounds_checks import FAULT
 
 CPU_CAPABILITIES = Capabilities(has_libm=True, has_masked_memory_ops=True, has_fast_64_bit_indices=True)
@@ -53,7 +55,7 @@ class HostKernelCode:
         self.capabilities = capabilities
         self.kernel = kernel
         self.symbols = symbols
-        self.is_parallel = any(map(is_outermost_loop, kernel.body))
+        self.is_parallel = any(part.loops for part in parts_of(kernel.body))
         shared = lasting_buffers(kernel.body)
         declared = [statement.buffer for statement in statements_in(kernel.body) if isinstance(statement, Local)]
         private = [buffer for buffer in declared if buffer not in shared]
@@ -67,20 +69,16 @@ class HostKernelCode:
 
     def _write_kernel(self) -> None:
         """Write the function that runs the parts in order. It returns whether a signal interrupted it."""
-        writer = Writer(CPU_CAPABILITIES)
-        indices = read_size_arguments(writer, self.symbols, len(self.kernel.buffers))
+        emitter = Emitter(self.capabilities)
+        writer, indices = emitter.writer, emitter.indices
+        indices.symbols.update(read_size_arguments(writer, self.symbols, len(self.kernel.buffers)).symbols)
         for number, part in enumerate(parts_of(self.kernel.body)):
             task = f"{self.name}.{number}"
             self._write_task(task, part)
-            if part.loops:
-                count = indices.value(part.count)
-                spread = read_word(writer, Word.SPREAD)
-                team = read_word(writer, Word.TEAM)
-                job = f"ptr @{task}, {LAUNCH_PARAMETERS}, {count}, ptr @poll"
-                is_interrupted = writer.fresh("i1", 0, f"call i1 {spread.text}({team}, {job})")
-                writer.return_if(is_interrupted, "i1 true")
-            else:
-                writer.do(f"call void @{task}({LAUNCH_PARAMETERS}, i64 0, i64 0)")
+            if part.condition:
+                emitter.block(tuple(post_order([part.condition])), Lanes())
+            with writer.when(emitter.values[part.condition]) if part.condition else nullcontext():
+                _run_part(task, part, indices)
         signature = f"internal i1 @{self.name}({LAUNCH_PARAMETERS})"
         self.functions.append(writer.function(signature, "noinline ", result="i1 false"))
 
@@ -134,6 +132,20 @@ class HostKernelCode:
         if buffer in self.kernel.buffers:
             return read_argument(writer, self.kernel.buffers.index(buffer))
         return None
+
+
+def _run_part(task: str, part: KernelPart, indices: Indices) -> None:
+    """Write the call of a part's one task, or of the function that spreads its tasks over the threads."""
+    writer = indices.writer
+    if not part.loops:
+        writer.do(f"call void @{task}({LAUNCH_PARAMETERS}, i64 0, i64 0)")
+        return
+    count = indices.value(part.count)
+    spread = read_word(writer, Word.SPREAD)
+    team = read_word(writer, Word.TEAM)
+    job = f"ptr @{task}, {LAUNCH_PARAMETERS}, {count}, ptr @poll"
+    is_interrupted = writer.fresh("i1", 0, f"call i1 {spread.text}({team}, {job})")
+    writer.return_if(is_interrupted, "i1 true")
 
 
 def _too_large_for_stack(buffers: Sequence[Buffer]) -> list[Buffer]:

@@ -79,7 +79,7 @@ class DeviceKernelCode:
         self.declarations: set[str] = set()
         self._lasting = {buffer: self._reserve(_padded_bytes(buffer)) for buffer in lasting_buffers(kernel.body)}
         prefix = name.replace(".", "_")  # PTX allows no dots in names
-        parts = parts_of(kernel.body)
+        parts = [part.with_condition_inside() for part in parts_of(kernel.body)]
         self.entry_points = [self._write_part(f"{prefix}_{number}", part) for number, part in enumerate(parts)]
 
     def _reserve(self, length: Size) -> ScratchRange:

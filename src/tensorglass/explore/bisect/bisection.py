@@ -79,7 +79,7 @@ def bisect(compilation: Compilation, call: Call) -> Culprit | None:
         return culprit
 
     executions = Dispatcher(compilation).executions(call.arguments)
-    if is_model:  # its later passes run on the versions and regions that only a call brings about
+    if is_model:  # its later passes run on the regions that only a call brings about
         for code, region_call, _ in executions:
             region = code.compilation
             region.stage("fused")  # no pass has run yet if the code came from the cache

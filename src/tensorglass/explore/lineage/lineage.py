@@ -8,7 +8,7 @@ from tensorglass.compiler import STAGES, Compilation
 from tensorglass.explore.lineage.descent import Descendant, Descent, is_number, nodes_of
 from tensorglass.explore.lineage.locating import locate
 from tensorglass.explore.lineage.placements import Placement, placements_in
-from tensorglass.explore.lineage.versions import regions_of, version_at
+from tensorglass.explore.lineage.regions import regions_of
 from tensorglass.formats.hlo.source_map import SourceMap
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.errors import Error
@@ -31,7 +31,7 @@ class Lineage:
     """Follows the nodes of a module through the compiler. Its methods take a node of the module or of any stage."""
 
     def __init__(self, module: Module, options: Options | None = None, sizes: Mapping[str, int] | None = None) -> None:
-        """With `sizes`, even none, a model is shown as the version and the regions that such a call would get."""
+        """With `sizes`, even none, a model is shown as the regions that a call would get."""
         self.module, self._options, self._sizes = module, options, sizes
         self.source_map = SourceMap(module)
 
@@ -39,13 +39,13 @@ class Lineage:
 
     @cached_property
     def root(self) -> Compilation:
-        """The compilation that the versions and regions of a model branch from."""
+        """The compilation that the regions of a model branch from."""
         return Compilation(with_foreign_types(self.module), self._options)
 
     @cached_property
     def compilations(self) -> Sequence[Compilation]:
         """One for each region that is shown."""
-        return [self.root] if self._sizes is None else regions_of(version_at(self.root, self._sizes))
+        return [self.root] if self._sizes is None else regions_of(self.root)
 
     def show(self, compilations: Sequence[Compilation]) -> None:
         """Show the branches of `root` that a call has run, not the foreseen ones. It must come before all else."""

@@ -96,6 +96,8 @@ def _nests_of(schedule: KernelSchedule | None) -> list[list[Any]]:
         return []
     nests = {"rows": schedule.rows} if schedule.rows else {}
     nests |= {f"nest {number}": nest for number, nest in enumerate(schedule.nests)}
+    if schedule.thin:
+        nests |= {f"nest {number}, for a single row": nest for number, nest in enumerate(schedule.thin.nests)}
     return [
         [title, list(map(str, nest.steps)), [[loop.axis.name, str(loop.axis.extent), loop.mode] for loop in nest.loops]]
         for title, nest in nests.items()

@@ -95,7 +95,7 @@ def stats(subject: Module | Program, *, sizes: Mapping[str, int] | None = None, 
             raise Error(f"{name} must be a whole number that is not negative, not {number!r}")
     sizes = {name: int(number) for name, number in (sizes or {}).items()}
     if isinstance(subject, Program):
-        return survey_of(_compilation_at(subject, sizes), sizes).stats(top)
+        return survey_of(_compilation_of(subject), sizes).stats(top)
     checked = typed(subject)
     if any(is_generic(node.type) for node in checked.entry.parameters):
         raise Error(f"@{checked.entry_name} is generic, so its parameters need types here", checked.entry.location)
@@ -112,19 +112,17 @@ class Row(NamedTuple):
     bytes_moved: int
 
 
-def _compilation_at(program: Program, sizes: Mapping[str, int]) -> Compilation:
-    """The compilation of the code that a program runs at these sizes."""
-    dispatcher, code = program.dispatcher, None
-    if dispatcher.instance and dispatcher.device:
-        ruler = Ruler(sizes)
-        code = dispatcher.code_at({symbol: ruler.size(symbol.size) for symbol in dispatcher.instance.signature.symbols})
+def _compilation_of(program: Program) -> Compilation:
+    """The compilation of the code that a program usually runs."""
+    dispatcher = program.dispatcher
+    code = dispatcher.instance.code if dispatcher.instance and dispatcher.device else None
     if not code:
         raise Error("stats takes a module, or a native program whose parameters have types and that is one region")
     return code.compilation
 
 
 def survey_of(compilation: Compilation, sizes: Mapping[str, int]) -> "Survey":
-    """The survey of a compiled program. Of `sizes`, those that its version has fixed are already in its types."""
+    """The survey of a compiled program. Of `sizes`, those that it has fixed are already in its types."""
     assembly = compilation.assembly
     of_inputs = {str(symbol) for node in compilation.input.entry.parameters for symbol in symbols_in(node.type)}
     fixed = of_inputs - set(map(str, assembly.symbols))

@@ -168,6 +168,7 @@ def _outcome(lineage: Lineage, node: Node) -> Outcome:
             "computed": not computing.isdisjoint(placements),
             "stored": not storing.isdisjoint(placements),
             "schedule": str(placements[0].schedule),
+            "thin_schedule": str(thin) if (thin := placements[0].schedule.thin) else None,
         }
         for kernel, placements in by_kernel.items()
     ]

@@ -38,6 +38,8 @@ _SHORTEST_RUN = 256
 """In bytes. Narrower panels are packed together, since memory is slow to give a line here and a line there."""
 _FEWEST_ROWS_TO_PACK = 24
 """With fewer, a factor that is already contiguous is read in place."""
+_USUAL_ROWS = 64
+"""Of a product whose rows are symbolic, as in a short text."""
 _MOST_VECTORS = 4
 """The greatest width of a register tile."""
 _COST_OF_WRAPPING = 1.06
@@ -121,7 +123,12 @@ def _tile_shapes(
             updates *= _COST_OF_WRAPPING
         for vectors in range(1, _MOST_VECTORS + 1):
             for height in range(1, _greatest_height(target, vectors) + 1):
-                cost = updates * _update_cost(all_vectors, vectors, all_rows, height, widening) + overhead
+                if are_static(along):
+                    per_update = _update_cost(all_vectors, vectors, all_rows, height, widening)
+                else:  # the last tile is computed whole, and half of it is wasted on average
+                    tiles = all_rows / height * (1 + (height - 1) / 2 / _USUAL_ROWS)
+                    per_update = tiles * _update_cost(all_vectors, vectors, height, height, widening)
+                cost = updates * per_update + overhead
                 yield RegisterTile(cost, columns, order, len(along), vectors, height, panel, broadcast)
 
 

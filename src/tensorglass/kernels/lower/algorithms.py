@@ -20,25 +20,35 @@ _Storage = tuple[Buffer, Size]
 """Where a tensor is in memory: a buffer, and the position in the tensor of the buffer's first element."""
 
 
-def algorithm_of(fusion: Node, module: Module) -> Algorithm:
-    """Turn a fusion into nests: one for each of its groups of roots, or those that its op builds itself."""
+def algorithm_of(
+    fusion: Node, module: Module, inputs: Sequence[Buffer] = (), outputs: Sequence[Buffer] = ()
+) -> Algorithm:
+    """Turn a fusion into nests: one for each of its groups of roots, or those that its op builds itself.
+
+    `inputs` and `outputs` are the buffers of a kernel, if this is that kernel's algorithm at particular sizes.
+    """
     ctx = OpContext(fusion, module)
     function: Function = ctx["calls"]
     named = {node.name: node for node in function.nodes}
     nests = [[named[name] for name in names] for names in ctx["nests"]]
-    builder = _AlgorithmBuilder(function, module, nests, *ctx["rows"])
+    builder = _AlgorithmBuilder(function, module, nests, inputs, *ctx["rows"])
     builds_own_nests = OPS[function.result.op].fill is not None
-    outputs = builder.fill(function.result) if builds_own_nests else builder.compute()
+    written = builder.fill(function.result, outputs) if builds_own_nests else builder.compute(outputs)
     draft = builder.draft
     temporaries, built = tuple(draft.temporaries), tuple(draft.nests)
-    return Algorithm(function.name, builder.inputs, outputs, temporaries, built, draft.row, draft.swept)
+    return Algorithm(function.name, builder.inputs, written, temporaries, built, draft.row, draft.swept)
 
 
 class _AlgorithmBuilder:
     """Adds the nests of one fused function to a draft, keeping track of which tensors are in memory."""
 
     def __init__(
-        self, function: Function, module: Module, nests: Sequence[Sequence[Node]], rows: Size | None = None
+        self,
+        function: Function,
+        module: Module,
+        nests: Sequence[Sequence[Node]],
+        inputs: Sequence[Buffer],
+        rows: Size | None = None,
     ) -> None:
         self.function = function
         self.module = module
@@ -46,14 +56,14 @@ class _AlgorithmBuilder:
         self.draft = Draft()
         if rows is not None:
             self.draft.run_by_rows(rows)
-        self.inputs = tuple(Buffer(node.name, node.tensor) for node in function.parameters)
+        self.inputs = tuple(inputs) or tuple(Buffer(node.name, node.tensor) for node in function.parameters)
         self.memory: dict[Node, _Storage] = {
             node: (buffer, 0) for node, buffer in zip(function.parameters, self.inputs, strict=True)
         }
         self.boundary = {*function.parameters, *(root for nest in nests for root in nest)}
         """The nodes that are not inlined into their users."""
 
-    def fill(self, node: Node) -> tuple[Buffer, ...]:
+    def fill(self, node: Node, given: Sequence[Buffer]) -> tuple[Buffer, ...]:
         """Let an op such as a scatter build its own nests, and return its outputs, which may be in place."""
         op = OPS[node.op]
         assert op.fill
@@ -61,15 +71,16 @@ class _AlgorithmBuilder:
         if updated:
             outputs = tuple(self.memory[operand][0] for operand in updated)
         else:
-            outputs = tuple(Buffer(node.name, tensor) for tensor in tensors_in(node.type))
+            outputs = tuple(given) or tuple(Buffer(node.name, tensor) for tensor in tensors_in(node.type))
         op.fill(Elements(self.module, self.draft, self.memory).scope(node), outputs)
         return outputs
 
-    def compute(self) -> tuple[Buffer, ...]:
+    def compute(self, given: Sequence[Buffer]) -> tuple[Buffer, ...]:
         """Build a nest for each group of roots, and return the outputs."""
         result = self.function.result
         results = result.operands if result.op == "tuple" else [result]
-        outputs = {root: Buffer(root.name, root.tensor) for root in results}
+        buffers = given or [Buffer(root.name, root.tensor) for root in results]
+        outputs = dict(zip(results, buffers, strict=True))
         stored: dict[Node, _Storage] = {root: (buffer, 0) for root, buffer in outputs.items()}
         for root in self._read_by_other_nests():
             if root not in stored:

@@ -79,10 +79,15 @@ def prefetches(schedule: NestSchedule, load: Node, position: int) -> list[Prefet
     counts, strides = zip(*_cache_lines(index, inside, ALIGNMENT // load.dtype.bytes), strict=True)
     lines = sizes.product(counts)
     serial = [loop for loop in schedule.loops[position:] if loop.mode is Mode.SERIAL]
-    lines_per_iteration = ceil_div(estimate(lines), max(1, iterations(serial)))
+    usual_iterations = iterations(serial)
+    lines_per_iteration = ceil_div(estimate(lines), max(1, usual_iterations))
     if lines_per_iteration > _MOST_PREFETCHES:
         return []
-    iterations_per_line = iterations(serial) // max(1, estimate(lines))
+    if any(_has_symbolic_tail(schedule, loop) for loop in serial):
+        # There may be few tiles of rows, and then memory is what counts. So the first two fetch it all.
+        usual_iterations = 2 * iterations([loop for loop in serial if loop.is_reduced])
+        lines_per_iteration = min(ceil_div(estimate(lines), usual_iterations), _MOST_PREFETCHES)
+    iterations_per_line = usual_iterations // max(1, estimate(lines))
     pace = 1 << max(iterations_per_line.bit_length() - 1, 0)  # a power of two, which is cheap to divide by
     iteration = _iteration_number([loop.axis for loop in serial])
     first_line = sizes.minimum(iteration * lines_per_iteration // pace, lines)
@@ -93,6 +98,12 @@ def prefetches(schedule: NestSchedule, load: Node, position: int) -> list[Prefet
         offset = sizes.total(at * stride for at, stride in zip(coordinates, strides, strict=True))
         hints.append(Prefetch(load.attributes["buffer"], next_start + offset))
     return hints
+
+
+def _has_symbolic_tail(schedule: NestSchedule, loop: Loop) -> bool:
+    """Whether only a call can tell how often a loop over tiles of rows runs."""
+    extents = [loop.axis.extent, *(limit.extent for limit in schedule.limits if loop.axis.symbol in limit.variables)]
+    return not loop.is_reduced and not all(isinstance(extent, int) for extent in extents)
 
 
 def _cache_lines(index: Size, axes: Sequence[Axis], line_length: int) -> list[tuple[Size, Size]]:

@@ -3,17 +3,22 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
+from tensorglass.ir import sizes
 from tensorglass.ir.attributes import Reference
 from tensorglass.ir.errors import Error
 from tensorglass.ir.loops import Kernel
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nests import Algorithm
 from tensorglass.ir.nodes import Function, Node
+from tensorglass.ir.sizes import Atom, Size
+from tensorglass.ir.specialisation import specialise_node
 from tensorglass.kernels.lower.algorithms import algorithm_of
 from tensorglass.kernels.lower.lowering import lower
 from tensorglass.kernels.schedule.schedules import KernelSchedule, ScheduleStep
+from tensorglass.kernels.schedule.steps import Parallelize
 from tensorglass.kernels.schedule.user_schedules import Schedule
 from tensorglass.passes.cse import structure_of
+from tensorglass.primitives import OPS
 from tensorglass.primitives.context import OpContext
 
 _MOST_LISTED = 20
@@ -42,6 +47,8 @@ def make_kernels(
             schedule = choose(algorithm_of(node, module))
             if key in wanted:
                 schedule = wanted[key].in_place_of(schedule, node.location, spreads)
+            elif spreads is Parallelize:
+                schedule = _with_thin_schedule(schedule, node, module, choose)
             kernels[key] = replace(lower(schedule), location=node.location)
             schedules[kernels[key].name] = schedule
         return replace(node, op="launch", attributes={"kernel": Reference(kernels[key].name)})
@@ -50,6 +57,23 @@ def make_kernels(
     named = {kernel.name: kernel for kernel in kernels.values()}
     functions = {name: function for name, function in launching.functions.items() if name not in named}
     return replace(module, functions=functions, kernels={**module.kernels, **named}).pruned(), schedules
+
+
+def _with_thin_schedule(
+    schedule: KernelSchedule, fusion: Node, module: Module, choose: Callable[[Algorithm], KernelSchedule]
+) -> KernelSchedule:
+    """Add a schedule for a single row, if only a call can tell whether a product has one, as a decoder's has."""
+    function: Function = OpContext(fusion, module)["calls"]
+    counts = (count(OpContext(node, module)) for node in function.nodes if (count := OPS[node.op].sharers))
+    rows = next(counts, 1)
+    ones: dict[Atom, Size] = dict.fromkeys(sizes.leaves(rows), 1)
+    if not ones or rows != sizes.product(symbol.size for symbol in ones):
+        return schedule
+    fixed = function.rebuilt(lambda node: specialise_node(node, ones))
+    with_fixed = replace(module, functions={**module.functions, fixed.name: fixed})
+    wide = schedule.algorithm
+    algorithm = algorithm_of(specialise_node(fusion, ones), with_fixed, wide.inputs, wide.outputs)
+    return replace(schedule, thin=choose(algorithm), thin_rows=rows)
 
 
 def _by_structure(given: Mapping[str, Schedule], module: Module) -> dict[Hashable, Schedule]:

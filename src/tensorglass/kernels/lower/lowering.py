@@ -16,8 +16,8 @@ from itertools import chain, pairwise
 
 from tensorglass.ir.loops import Block, For, If, Kernel, Local, Mode, Statement, Store, Substitution
 from tensorglass.ir.nests import Axis, Sweep
-from tensorglass.ir.nodes import Node
-from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, substitute
+from tensorglass.ir.nodes import Node, post_order
+from tensorglass.ir.sizes import Atom, Size, Symbol, estimate, leaves, minimum, substitute
 from tensorglass.kernels.gpu.barriers import with_barriers
 from tensorglass.kernels.gpu.cooperation import SharedTile, ThreadAccumulators
 from tensorglass.kernels.lower.accumulators import Accumulators
@@ -26,10 +26,10 @@ from tensorglass.kernels.lower.placement import place_nodes
 from tensorglass.kernels.lower.tails import LoopContext
 from tensorglass.kernels.lower.tiles import Tile, rolled
 from tensorglass.kernels.schedule.scheduler import instruction_count, is_contiguous_across
-from tensorglass.kernels.schedule.schedules import KernelSchedule, Loop, NestSchedule, iterations
+from tensorglass.kernels.schedule.schedules import KernelSchedule, Loop, NestSchedule, TailLimit, iterations
 from tensorglass.kernels.schedule.steps import Accumulate, PrefetchLoad, StageLoad, Tensorize, narrow_factors
 from tensorglass.primitives.elementwise.dot_products import dot_words, pack_word
-from tensorglass.primitives.scalar import Scalar, multiply_add
+from tensorglass.primitives.scalar import Scalar, index_scalar, multiply_add
 
 _MOST_UNROLLED_WORK = 160
 """In instructions. An epilogue that would take more runs in a loop, from a spilled copy of the accumulators."""
@@ -39,6 +39,20 @@ _Point = Mapping[Atom, Size]
 
 def lower(schedule: KernelSchedule) -> Kernel:
     """Build the loops of every nest, hoist what is invariant, and insert the barriers that a GPU needs."""
+    algorithm = schedule.algorithm
+    body = _body(schedule)
+    if schedule.thin:
+        body = _where("EQ", schedule.thin_rows, _body(schedule.thin)) + _where("NE", schedule.thin_rows, body)
+    return with_barriers(Kernel(algorithm.name, algorithm.inputs, algorithm.outputs, body))
+
+
+def _where(direction: str, rows: Size, body: Block) -> Block:
+    """A body under a comparison of the number of rows with 1."""
+    condition = index_scalar(rows).compare(direction, 1).node
+    return *post_order([condition]), If(condition, body)
+
+
+def _body(schedule: KernelSchedule) -> Block:
     algorithm = schedule.algorithm
     rows = schedule.rows
     outer: dict[Atom, Size] = {}
@@ -54,8 +68,7 @@ def lower(schedule: KernelSchedule) -> Kernel:
     body: Block = (*map(Local, algorithm.temporaries), *chain(*blocks))
     if rows:
         body = LoopContext(rows.limits).around(rows.loops, body)
-    kernel = Kernel(algorithm.name, algorithm.inputs, algorithm.outputs, place_nodes(body))
-    return with_barriers(kernel)
+    return place_nodes(body)
 
 
 def _sweep_loop(sweep: Sweep, body: Block, outer: Mapping[Atom, Size]) -> Block:
@@ -90,11 +103,32 @@ class _NestLowering:
         tensorized = (schedule.loop(step.loop) for step in schedule.steps if isinstance(step, Tensorize))
         self.tensorized = next((loop.axis.symbol for loop in tensorized), None)
         """The variable of the loop that becomes a dot-product instruction, if one does."""
+        self.clamped = self._clamped_tail()
+
+    def _clamped_tail(self) -> TailLimit | None:
+        """A tail of a register tile's rows whose length only a call can tell.
+
+        A test before each row would slow the micro-kernel down, and a copy of it for each length would be much code.
+        So it always computes a whole tile, in which the last row is repeated, and only the epilogue ends early.
+        """
+        if not self.levels or not (level := self.levels[max(self.levels)]).in_registers or self.schedule.threads:
+            return None
+        unrolled = (loop.axis.symbol for loop in level.free if loop.mode is Mode.UNROLLED)
+        rows: dict[Size, Symbol] = {symbol.size: symbol for symbol in unrolled}
+        staged = self.schedule.variables(*(self.schedule.stageable[stage.load] for stage in self.stages))
+        around = {loop.axis.symbol for loop in self.loops[: max(self.levels)]}
+        for limit in self.schedule.limits:
+            row = rows.get(limit.inner)
+            is_only_limit = sum(row in other.variables for other in self.schedule.limits) == 1
+            is_symbolic = not isinstance(limit.extent % limit.factor, int)
+            if row and is_symbolic and is_only_limit and row not in staged and leaves(limit.outer) <= around:
+                return limit.substituted(self.outer)
+        return None
 
     def block(self, around: frozenset[Atom]) -> Block:
         """The loops of the nest. `around` has the variables of those that it shares with other nests."""
         limits = tuple(limit.substituted(self.outer) for limit in self.schedule.limits)
-        return self._lower_from(0, LoopContext(limits, around, outer=self.outer))
+        return self._lower_from(0, LoopContext(limits, around, outer=self.outer, unpeeled=self.clamped))
 
     def _position_of(self, step: StageLoad | PrefetchLoad | Accumulate) -> int:
         return self.schedule.position[step.before]
@@ -154,10 +188,17 @@ class _NestLowering:
             if self.loops[position].axis.symbol == self.tensorized:
                 loop = self._lower_from(position + 1, context)  # whose update does all its iterations
             else:
-                loop = context.loop(self.loops[position], lambda inner: hints + self._lower_from(position + 1, inner))
+                whole = self._for_whole_tile(position, context)
+                loop = whole.loop(self.loops[position], lambda inner: hints + self._lower_from(position + 1, inner))
             return self._packing(position, context) + self._with_accumulators(position, context, loop)
 
         return context.with_tails(self.loops[position:], build)
+
+    def _for_whole_tile(self, position: int, context: LoopContext) -> LoopContext:
+        """The context without the clamped tail, for the accumulators and the loops of the register tile."""
+        if not self.clamped or position < max(self.levels):
+            return context
+        return replace(context, limits=tuple(limit for limit in context.limits if limit != self.clamped))
 
     def _prefetches(self, position: int) -> Block:
         """The prefetches at the top of a loop. They all go into the innermost serial loop."""
@@ -195,10 +236,11 @@ class _NestLowering:
         assert self.fold
         level = self.levels[position]
         outer_levels = [outer for start, outer in self.levels.items() if start < position]
-        initial = [_AxesToLoops(self.schedule, self.outer, {}).node(node) for node in self.fold.initial]
         # The initial value must count once, so accumulators that get combined start from the identity.
         identity = self.fold.identity if outer_levels or level.partial else None
-        block = level.start(context, [identity] if identity else initial) + loop + level.finish(context)
+        whole = self._for_whole_tile(position, context)
+        first = [identity] if identity else self._initial(self._clamping() if whole is not context else {})
+        block = level.start(whole, first) + loop + level.finish(whole)
 
         results = level.result()
         if outer_levels:
@@ -206,14 +248,26 @@ class _NestLowering:
             added = parent.store([level.combine(*parent.load(), *results)])
             return block + context.around(level.free, added)
         if identity:
-            results = [level.combine(*initial, *results)]
+            results = [level.combine(*self._initial({}), *results)]
         return block + self._epilogue(context, level, results)
+
+    def _initial(self, at: _Point) -> list[Node]:
+        assert self.fold
+        return [_AxesToLoops(self.schedule, {**self.outer, **at}, {}).node(node) for node in self.fold.initial]
+
+    def _clamping(self) -> _Point:
+        """The row of a register tile, held at the last one that exists."""
+        if not self.clamped:
+            return {}
+        (row,) = leaves(self.clamped.inner)
+        last = self.clamped.extent - 1 - self.clamped.outer * self.clamped.factor
+        return {row: minimum(row.size, last)}
 
     def _update(self) -> Block:
         """Fold one term into the innermost accumulators, with a fused multiply-add where that is allowed."""
         assert self.fold
         innermost = self.levels[max(self.levels)]
-        substitution = self._substitution(innermost.load(), len(self.loops))
+        substitution = self._substitution(innermost.load(), len(self.loops), self._clamping())
         if self.tensorized:
             return innermost.store([self._dot_words(self.tensorized, substitution)])
         updated = [substitution.node(node) for node in self.fold.updated]
@@ -248,7 +302,8 @@ class _NestLowering:
         if copies == 1 or copies * work <= _MOST_UNROLLED_WORK:
             return context.around(level.free, self._stores(results))
         spilled = Tile("spilled", [node.dtype for node in results], level.free)
-        spill = spilled.declare() + context.around(level.free, spilled.store(results))
+        whole = self._for_whole_tile(max(self.levels), context) if level is self.levels[max(self.levels)] else context
+        spill = spilled.declare() + whole.around(level.free, spilled.store(results))
         loops, at = self._with_wider_vectors(context, level.free)
         return spill + context.around(rolled(loops), self._stores(spilled.load(at), at))
 

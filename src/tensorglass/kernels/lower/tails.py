@@ -36,6 +36,8 @@ class LoopContext:
     """Whether the nearest enclosing loop is bound to GPU threads."""
     outer: Mapping[Atom, Size] = field(default_factory=dict)
     """The kernel's row, on which an extent may depend, in terms of the loops over rows."""
+    unpeeled: TailLimit | None = None
+    """A limit that gets no version of its own. An unrolled loop that respects it tests each iteration."""
 
     def around(self, loops: Sequence[Loop], body: Block) -> Block:
         """Wrap a body in nested loops."""
@@ -80,7 +82,7 @@ class LoopContext:
         fixed_length = {loop.axis.symbol for loop in loops if loop.mode in (Mode.VECTOR, Mode.UNROLLED)}
         for limit in self.limits:
             is_tile_known = limit.outer != 0 and not self._unbound(limit.outer)
-            if is_tile_known and fixed_length & leaves(limit.inner):
+            if is_tile_known and fixed_length & leaves(limit.inner) and limit != self.unpeeled:
                 return self._peel(limit, loops, build)
         return build(self)
 

@@ -203,6 +203,10 @@ class KernelSchedule:
     """Whether a user chose any of it."""
     original: Algorithm | None = None
     """The algorithm as it was before the back end rewrote it to give more threads work."""
+    thin: KernelSchedule | None = None
+    """If the number of rows that share a product's weights is symbolic: the schedule for calls in which it is 1."""
+    thin_rows: Size = 1
+    """That number."""
 
     def __str__(self) -> str:
         row_steps = self.rows.steps if self.rows else None

@@ -28,6 +28,7 @@ from tensorglass.ir.loops import (
 )
 from tensorglass.ir.nodes import Node, post_order
 from tensorglass.ir.sizes import Symbol, leaves
+from tensorglass.kernels.lower.parts import is_choice, tests_only_sizes
 from tensorglass.kernels.verify.proofs import Facts
 from tensorglass.kernels.verify.races import racy_buffer
 
@@ -39,7 +40,7 @@ def serialise_unsafe_loops(kernel: Kernel) -> tuple[Block, list[str]]:
     """Return a safe body for a kernel, and a note for each loop that lost its mode."""
     plain = _without_threads(kernel.body)
     notes: list[str] = []
-    checked = _check_modes(plain, Facts(), copies=1, may_be_parallel=True, notes=notes)
+    checked = _check_modes(plain, Facts(), copies=1, may_be_parallel=True, notes=notes, may_choose=True)
     body, recomputed = _rematerialise(checked)
     written = stored_by(plain)
     if any(node.attributes.get("buffer") in written for node in recomputed):
@@ -77,14 +78,18 @@ def _shuffle_as_loop(shuffle: Shuffle) -> For:
     return For(position, size, Mode.SERIAL, (value, Store(shuffle.target, position.size, value)))
 
 
-def _check_modes(block: Block, facts: Facts, copies: float, may_be_parallel: bool, notes: list[str]) -> Block:
+def _check_modes(
+    block: Block, facts: Facts, copies: float, may_be_parallel: bool, notes: list[str], may_choose: bool = False
+) -> Block:
     """Make the unsafe loops of a block serial. `copies` is how many times the loops around it unroll it."""
     statements = []
     for statement in block:
         if isinstance(statement, For):
             statement = _check_loop(statement, facts, copies, may_be_parallel, notes)
         elif isinstance(statement, If):
-            body = _check_modes(statement.body, facts.inside(statement), copies, may_be_parallel=False, notes=notes)
+            # A test of sizes at the top of a kernel may choose between schedules, each with its own parallel loops.
+            chooses = may_choose and may_be_parallel and tests_only_sizes(statement.condition)
+            body = _check_modes(statement.body, facts.inside(statement), copies, chooses, notes)
             statement = replace(statement, body=body)
         statements.append(statement)
     return tuple(statements)
@@ -128,9 +133,9 @@ def _why_not(loop: For, facts: Facts, copies: float, may_be_parallel: bool) -> R
     return None
 
 
-def _rematerialise(body: Block) -> tuple[Block, list[Node]]:
+def _rematerialise(body: Block, around: frozenset[Node] = frozenset()) -> tuple[Block, list[Node]]:
     """Recompute values so that none is live into or across a parallel loop. Return the body and those values."""
-    top_level = {statement for statement in body if isinstance(statement, Node)}
+    top_level = around.union(statement for statement in body if isinstance(statement, Node))
     statements: list[Statement] = []
     recomputed: list[Node] = []
     available: set[Node] = set()
@@ -140,6 +145,10 @@ def _rematerialise(body: Block) -> tuple[Block, list[Node]]:
             missing = tuple(post_order(used))
             statements.append(_prepend_to_task(statement, missing))
             available = set()
+        elif isinstance(statement, If) and is_choice(statement):
+            chosen, inside = _rematerialise(statement.body, top_level)
+            statements += [*post_order([statement.condition]), replace(statement, body=chosen)]
+            missing, available = tuple(inside), set()
         else:
             missing = tuple(post_order(used, available))
             statements += [*missing, statement]

@@ -71,7 +71,7 @@ def _widens_weights(node: Node) -> bool:
 def fold_constants(node: Node, module: Module) -> Node | Refusal:
     """`op(constant, ...) -> constant`, by the interpreter, unless that is slow or the result is larger."""
     if _moves_weights(node):
-        return Refusal("a view of weights costs nothing, and a copy would take memory in each version of a model")
+        return Refusal("a view of weights costs nothing, and a copy would take memory in each program of a model")
     if any(isinstance(part, Polynomial) for part in parts_of((node.shape, dict(node.attributes)))):
         return Refusal("it depends on a symbolic size")
     if estimate(node.tensor.size) > sum(map(_stored_size, node.operands)):

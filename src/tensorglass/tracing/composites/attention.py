@@ -86,6 +86,7 @@ def _in_live_tiles(live: Traced, tile: AttentionTile, shape: Shape) -> Traced:
     fill=fill_attention,
     weight=4,
     steps=lambda ctx: sizes.maximum(ctx.tensors[1].shape[-2], 1),
+    sharers=lambda ctx: ctx.tensors[0].shape[-2],
     rereads=lambda ctx, operand: operand not in (1, 2) or ctx.tensors[0].shape[-2] != 1,
 )
 def _attention(ctx: OpContext, query: Traced, key: Traced, value: Traced, *others: Traced) -> Traced:

@@ -182,6 +182,7 @@ def _block_dot_element(scope: Scope, index: Index) -> Scalar:
     weight=2,
     steps=lambda ctx: sizes.product(ctx.tensors[0].shape[-2:]),
     rereads=every_operand,
+    sharers=lambda ctx: sizes.product(ctx.tensors[0].shape[:-2]),
     flops=lambda ctx, wanted: 2 * wanted.elements * ctx.steps(),
 )
 def _block_dot(

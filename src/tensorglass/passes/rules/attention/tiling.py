@@ -50,7 +50,7 @@ def attention_rule(target: Target) -> Rule:
         operands = [query, key, value, *sides]
         skips = _may_skip(ctx, tile)
         if skips:
-            live = _live_tiles(ctx, tile) | ~_are_tame(*map(traced, (query, key, value)))
+            live = _live_tiles(ctx, tile) | ~_are_tame(traced(query), traced(key), traced(value), tile)
             operands.append(live.node)
         attributes = {**node.attributes, "tile": tuple(tile), "skips": skips}
         return replace(node, operands=tuple(operands), attributes=attributes)
@@ -143,9 +143,15 @@ def _live_tiles(ctx: OpContext, tile: AttentionTile) -> Traced:
     return tiled.reduce("or", [-3, -1])
 
 
-def _are_tame(query: Traced, key: Traced, value: Traced) -> Traced:
-    """Whether all products are within the bound, and no value is a NaN or an infinity that a weight of 0 would show."""
+def _are_tame(query: Traced, key: Traced, value: Traced, tile: AttentionTile) -> Traced:
+    """Whether all products are within the bound, and no value is a NaN or an infinity that a weight of 0 would show.
+
+    A call with one tile of queries, as a decoder makes, has little to skip. It gets false, and its cache is not read.
+    """
+    later_tiles = sizes.maximum(sizes.ceiling_divide(query.shape[-2], tile.queries) - 1, 0)
+    is_tested = sizes.minimum(later_tiles, 1)
+    query, key, value = (x.slice(x.rank - 2, 0, x.shape[-2] * is_tested) for x in (query, key, value))
     largest = isqrt(_PRODUCT_BOUND // (2 * max(estimate(query.shape[-1]), 1)))
     tests = abs(query.widened()) <= largest, abs(key.widened()) <= largest, abs(value.widened()) < inf
     first, second, third = (test.reduce("and") for test in tests)
-    return first & second & third
+    return first & second & third & (query.tracer.number(is_tested) > 0)

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, permutations, product
 
-from tensorglass.ir import dtypes
+from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.loops import nodes_in
 from tensorglass.ir.nests import Axis, Role
 from tensorglass.ir.nodes import Node, post_order
@@ -38,6 +38,7 @@ _SHORTEST_RUN = 256
 """In bytes. Narrower panels are packed together, since memory is slow to give a line here and a line there."""
 _FEWEST_ROWS_TO_PACK = 24
 """With fewer, a factor that is already contiguous is read in place."""
+_ENOUGH_FIXED_ROWS = 16
 _USUAL_ROWS = 64
 """Of a product whose rows are symbolic, as in a short text."""
 _MOST_VECTORS = 4
@@ -76,7 +77,18 @@ class RegisterTile:
 
 def best_register_tile(scheduler: Scheduler, target: Target) -> RegisterTile | None:
     """The cheapest register tile, or None if the nest is no sum of products with rows and columns."""
-    return min(_candidates(scheduler, target), key=lambda tile: tile.cost, default=None)
+    tiles = list(_candidates(scheduler, target))
+    if not are_static(scheduler.axes()):
+        # Costs at symbolic sizes are guesses, and a wrong one can be very slow. Packed weights say what was meant.
+        tiles = [tile for tile in tiles if _reads_packed_panels(scheduler, tile, target)] or tiles
+    return min(tiles, key=lambda tile: tile.cost, default=None)
+
+
+def _reads_packed_panels(scheduler: Scheduler, tile: RegisterTile, target: Target) -> bool:
+    schedule = scheduler.schedule
+    index = schedule.loads[tile.panel].attributes["index"]
+    width = costs.lanes(schedule.nest, target)
+    return are_static([tile.columns]) and _is_prepacked(scheduler, index, tile.columns, width)
 
 
 def _candidates(scheduler: Scheduler, target: Target) -> Iterator[RegisterTile]:
@@ -125,11 +137,20 @@ def _tile_shapes(
             for height in range(1, _greatest_height(target, vectors) + 1):
                 if are_static(along):
                     per_update = _update_cost(all_vectors, vectors, all_rows, height, widening)
-                else:  # the last tile is computed whole, and half of it is wasted on average
-                    tiles = all_rows / height * (1 + (height - 1) / 2 / _USUAL_ROWS)
+                else:
+                    tiles = all_rows / height * (1 + _share_wasted(along, height))
                     per_update = tiles * _update_cost(all_vectors, vectors, height, height, widening)
                 cost = updates * per_update + overhead
                 yield RegisterTile(cost, columns, order, len(along), vectors, height, panel, broadcast)
+
+
+def _share_wasted(along: Axes, height: int) -> float:
+    """With symbolic rows, the last tile is computed whole. Many rows for each of a batch are judged by a batch of 1."""
+    rows = sizes.product(axis.longest for axis in along)
+    fewest = estimate(sizes.substitute(rows, dict.fromkeys(sizes.leaves(rows), 1)))
+    if fewest > 1:
+        return -fewest % height / fewest
+    return (height - 1) / 2 / _USUAL_ROWS
 
 
 def _widening_costs(schedule: NestSchedule, panel: str, broadcast: Node) -> tuple[float, float]:
@@ -151,9 +172,12 @@ def _greatest_height(target: Target, vectors: int) -> int:
 
 def _row_choices(scheduler: Scheduler, rows: Axes) -> list[Axes]:
     """A tile lies along one axis or, as in a narrow image, goes on from the end of one line into the next."""
-    choices = [[axis] for axis in reversed(rows)]
+    fixed = [axis for axis in rows if isinstance(axis.longest, int)]
+    # A symbolic axis may well be a batch of 1. So only the innermost is tried, and only if the others are too few.
+    symbolic = without(rows, fixed)[-1:] if points(fixed) < _ENOUGH_FIXED_ROWS or rows[-1] not in fixed else []
+    choices = [[axis] for axis in reversed(rows) if axis in (*fixed, *symbolic)]
     for outer, inner in pairwise(scheduler.axes()):
-        if outer in rows and inner in rows and are_static([outer, inner]):
+        if outer in (*fixed, *symbolic) and inner in fixed and are_static([inner]):
             choices.append([outer, inner])
     return choices
 

@@ -1,6 +1,7 @@
 """Packing and prefetching: the loops that fill a staged copy, and the addresses to prefetch."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from math import gcd
 
 from tensorglass.ir import sizes
@@ -19,6 +20,7 @@ _LARGEST_WINDOW = 9
 """The elements in a convolution window that a transpose still keeps whole: 3 by 3."""
 _MOST_PREFETCHES = 3
 """In one iteration. If more were needed, the loads would come as fast as any prefetch could."""
+_FIXED_POINT = 1024
 
 
 def packing_loops(schedule: NestSchedule, load: Node, loops: Sequence[Loop]) -> tuple[list[Loop], dict[Atom, Size]]:
@@ -79,18 +81,20 @@ def prefetches(schedule: NestSchedule, load: Node, position: int) -> list[Prefet
     counts, strides = zip(*_cache_lines(index, inside, ALIGNMENT // load.dtype.bytes), strict=True)
     lines = sizes.product(counts)
     serial = [loop for loop in schedule.loops[position:] if loop.mode is Mode.SERIAL]
-    usual_iterations = iterations(serial)
-    lines_per_iteration = ceil_div(estimate(lines), max(1, usual_iterations))
+    lines_per_iteration = ceil_div(estimate(lines), max(1, iterations(serial)))
     if lines_per_iteration > _MOST_PREFETCHES:
         return []
-    if any(_has_symbolic_tail(schedule, loop) for loop in serial):
-        # There may be few tiles of rows, and then memory is what counts. So the first two fetch it all.
-        usual_iterations = 2 * iterations([loop for loop in serial if loop.is_reduced])
-        lines_per_iteration = min(ceil_div(estimate(lines), usual_iterations), _MOST_PREFETCHES)
-    iterations_per_line = usual_iterations // max(1, estimate(lines))
-    pace = 1 << max(iterations_per_line.bit_length() - 1, 0)  # a power of two, which is cheap to divide by
     iteration = _iteration_number([loop.axis for loop in serial])
-    first_line = sizes.minimum(iteration * lines_per_iteration // pace, lines)
+    count = sizes.product(_trip_count(schedule, loop) for loop in serial)
+    if isinstance(count, int):
+        iterations_per_line = iterations(serial) // max(1, estimate(lines))
+        pace = 1 << max(iterations_per_line.bit_length() - 1, 0)  # a power of two, which is cheap to divide by
+        first_line = sizes.minimum(iteration * lines_per_iteration // pace, lines)
+    else:
+        # Only a call can tell how many rows there are to deal the lines out among, so the pace is a fixed-point number.
+        lines_per_iteration = max(lines_per_iteration, 2)
+        step = sizes.minimum(sizes.ceiling_divide(lines * _FIXED_POINT, count), lines_per_iteration * _FIXED_POINT)
+        first_line = iteration * step // _FIXED_POINT
 
     hints = []
     for line in range(lines_per_iteration):
@@ -100,10 +104,10 @@ def prefetches(schedule: NestSchedule, load: Node, position: int) -> list[Prefet
     return hints
 
 
-def _has_symbolic_tail(schedule: NestSchedule, loop: Loop) -> bool:
-    """Whether only a call can tell how often a loop over tiles of rows runs."""
-    extents = [loop.axis.extent, *(limit.extent for limit in schedule.limits if loop.axis.symbol in limit.variables)]
-    return not loop.is_reduced and not all(isinstance(extent, int) for extent in extents)
+def _trip_count(schedule: NestSchedule, loop: Loop) -> Size:
+    """How often a loop runs. The inner loop of a split runs less often if the whole is shorter than one tile."""
+    wholes = (limit.extent for limit in schedule.limits if limit.inner == loop.axis.symbol.size)
+    return reduce(sizes.minimum, wholes, loop.axis.extent)
 
 
 def _cache_lines(index: Size, axes: Sequence[Axis], line_length: int) -> list[tuple[Size, Size]]:

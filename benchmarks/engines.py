@@ -22,10 +22,10 @@ def _listed(results):
 
 
 @needs("tensorglass", "onnx")
-def ours(path, inputs):
+def ours(path, inputs, sizes=None):
     import tensorglass as tg
 
-    program = tg.compile(tg.load(path), threads=THREADS)
+    program = tg.compile(tg.load(path), threads=THREADS, sizes=sizes)
     return lambda: _listed(program(**inputs))
 
 

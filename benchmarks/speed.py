@@ -11,7 +11,7 @@ from functools import cache
 
 import engines
 import numpy as np
-from pretrained import EXPORTS, MODELS, one_token
+from pretrained import EXPORTS, MODELS, one_token, sentences
 from racing import THREADS, Engine, race, wanted
 
 # Each engine's process imports this file again, so it must not import an engine itself.
@@ -64,6 +64,17 @@ def onnx_models():
             + "  MISSED" * (ratio > 1.25)
         )
     report_mean("onnx", 1.1)
+
+
+def symbolic_sizes():
+    """What one program for all sizes costs, beside our own code for just the sizes at hand."""
+    cases = {f"MiniLM {b}x{n}": ("MiniLM", sentences(*[n] * b)) for b, n in [(1, 13), (1, 128), (32, 57)]}
+    cases |= {name: (name, MODELS[name].inputs[0]) for name in ("GPT-2", "ResNet-50")}
+    for name, (model, inputs) in (pair for pair in cases.items() if wanted("symbolic", pair[0])):
+        path = MODELS[model].onnx()
+        sizes = engines.fixed_sizes(path, inputs)
+        with Engine(engines.ours, path, inputs) as ours, Engine(engines.ours, path, inputs, sizes) as fixed:
+            report("symbolic", name, "fixed sizes", *race(ours, fixed), 0.97)
 
 
 def torch_models():
@@ -135,7 +146,7 @@ def overheads():
 
 if __name__ == "__main__":
     print(f"{THREADS} threads, with a peak of {peak() / 1e9:.0f} GFLOP/s")
-    for section in onnx_models, torch_models, decoding, jax_programs, starting, overheads:
+    for section in onnx_models, symbolic_sizes, torch_models, decoding, jax_programs, starting, overheads:
         section()
     if not sys.argv[1:]:
         RESULTS.write_text(json.dumps(rows, indent=1))

@@ -14,6 +14,7 @@ from tensorglass.tracing import graph
 
 DIFFERENCE = "def @main(%x: f32[2]) { %y = subtract(%x, %x) return %y }"
 OTHER_VALUES = {
+    "sizes": {"n": 3},
     "backend": "cuda",
     "threads": 7,
     "target": another_processor(),

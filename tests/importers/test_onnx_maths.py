@@ -74,7 +74,7 @@ def test_attention_of_any_length_needs_no_further_compilation(compilations):
     }"""
     calls = [(floats(b, n, 16), floats(b, n, 8), floats(b, 2, m, 4)) for b, n, m in ((2, 3, 5), (3, 7, 2), (4, 2, 9))]
     agrees(graph, *calls, opset=23, backend="cpu")
-    assert len(compilations) == 2  # for the first call, and for all others
+    assert len(compilations) == 1
 
 
 BY_BODIES = {

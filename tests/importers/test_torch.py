@@ -203,7 +203,7 @@ def test_a_graph_break():
     assert_same(compiled(function, fullgraph=False)(x), function(x))
 
 
-def test_one_compilation_serves_every_length(regions):
+def test_one_compilation_serves_every_length(compilations):
     def function(x):
         length = x.shape[2]
         attended = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
@@ -213,7 +213,7 @@ def test_one_compilation_serves_every_length(regions):
     for length in range(5, 40, 3):
         x = torch.randn(2, 3, length, 4)
         assert_same(ours(x), function(x))
-    assert len(regions) == 1
+    assert len(compilations) == 1
 
 
 def test_numbers_as_inputs():

@@ -117,14 +117,15 @@ def test_constant_weights_are_packed_once(equation, rows, depth, columns):
     assert len(launches(compilation)) == 1 and "stage" not in str(compilation.trace.schedules["dot_kernel"])
 
 
-def test_versions_of_a_model_share_its_packed_weights(loaded_constants):
+def test_programs_of_one_model_share_its_packed_weights(loaded_constants):
     from onnx import numpy_helper
     from onnx_support import model
 
     proto, weights = model("(float[n, 300] x) => (y) { y = MatMul(x, w) }"), whole(300, 320)
     proto.graph.initializer.append(numpy_helper.from_array(weights, "w"))
-    program = tg.compile(tg.load(proto))
-    for rows in 40, 7, 1:
+    module = tg.load(proto)
+    programs = {rows: tg.compile(module, sizes={"n": rows}) for rows in (40, 7, 1)}
+    for rows, program in programs.items():
         assert_identical(program(whole(rows, 300)), whole(rows, 300) @ weights)
     packed = [array for array in loaded_constants if array.size >= weights.size]
     assert len(packed) > 1

@@ -36,7 +36,7 @@ ONE_KERNEL = {
 def test_one_kernel_and_no_arena(name):
     assert len(launches(ONE_KERNEL[name], X, W)) == 1
     assert (
-        compilation_of(ONE_KERNEL[name], X, W).native.dispatcher.instance.only.code.arena_bytes({}) <= 2 * W.nbytes
+        compilation_of(ONE_KERNEL[name], X, W).native.dispatcher.instance.code.arena_bytes({}) <= 2 * W.nbytes
     )  # scratch only
 
 
@@ -76,9 +76,7 @@ def layers(x, w):
 def test_equal_layers_share_a_kernel_and_two_buffers():
     found = launches(layers, X, W)
     assert (len(found), len({launch.kernel for launch in found})) == (12, 1)
-    assert (
-        2 * X.nbytes <= compilation_of(layers, X, W).native.dispatcher.instance.only.code.arena_bytes({}) < 4 * X.nbytes
-    )
+    assert 2 * X.nbytes <= compilation_of(layers, X, W).native.dispatcher.instance.code.arena_bytes({}) < 4 * X.nbytes
 
 
 def test_a_loop_updates_its_state_in_place_and_leaves_the_rest_alone():

@@ -127,14 +127,13 @@ def held_up_once(function, has_begun, may_end):
     return held_up
 
 
-@pytest.mark.parametrize("op", ["Neg", "NonZero"], ids=["a new size", "a new region"])
-def test_a_fork_while_another_thread_compiles_for_a_call(monkeypatch, op):
-    text = f'<ir_version: 9, opset_import: ["": 18]> g (float[n] x) => (y) {{ t = {op}(x) y = Abs(t) }}'
+def test_a_fork_while_another_thread_compiles_for_a_call(monkeypatch):
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[n] x) => (y) { t = NonZero(x) y = Abs(t) }'
     program, x = tg.compile(tg.load(onnx.parser.parse_model(text))), np.float32([0, 2, 3])
     events = threading.Event(), threading.Event()
     monkeypatch.setattr(toolchain, "_machine", held_up_once(toolchain._machine, *events))
     result = forked_during(lambda: program(x), lambda: program(x).tolist(), *events)
-    assert result == ([0, 2, 3] if op == "Neg" else [[1, 2]])
+    assert result == [[1, 2]]
 
 
 def test_a_fork_while_another_thread_is_inside_llvm():

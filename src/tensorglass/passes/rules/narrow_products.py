@@ -63,7 +63,7 @@ def narrowing_rules(target: Target) -> list[Rule]:
         total = converted(integer_product(ctx, left.integers, right.integers, target), dtypes.f32)
         return graph.apply("multiply", total, graph.apply("multiply", left_scales, right_scales))
 
-    @rule(_PRODUCT, Label.EXACT)
+    @rule(_PRODUCT, Label.ROUNDING if target.has_dot("bf16", "bf16") else Label.EXACT)
     def widen_weights_in_registers(node: Node, x: Node, weights: Node) -> Node | Refusal:
         """`dot(x, convert(w)) -> dot(x, w)` in f32, for weights of f16 or bf16 that are constants or inputs."""
         narrow = under_views(weights, before_widening)

@@ -290,6 +290,7 @@ class Dispatcher:
                     compilation = working  # the driver needs the graphs
                 elif entry:
                     entry.write(executable)
+                del working  # before the weights are packed, which is when memory peaks
             return NativeCode(self.device.load(executable), compilation)
 
     def _cache_entry(self, module: Module, compilation: Compilation | None = None) -> CacheEntry | None:

@@ -54,7 +54,9 @@ class Loader(ABC):
 
     def load(self, abi: RoutineABI) -> Routine:
         """Load a routine, first computing those of its constants that no live program has."""
-        constants = {slot: self._constant(source) for slot, source in abi.constants.items()}
+        # A weight is in memory twice while it is packed, so the largest go first, while little else is.
+        largest_first = sorted(abi.constants.items(), key=lambda item: -fold(item[1], _operands, _largest_array))
+        constants = {slot: self._constant(source) for slot, source in largest_first}
         return self.bind(abi, constants)
 
     @abstractmethod
@@ -93,6 +95,11 @@ class Loader(ABC):
 
 def _operands(source: ConstantSource) -> Sequence[ConstantSource]:
     return source.sources if isinstance(source, ConstantInitializer) else ()
+
+
+def _largest_array(source: ConstantSource, of_operands: list[int]) -> int:
+    """The bytes of the largest array that a constant is, or is computed from."""
+    return max(of_operands, default=0) if isinstance(source, ConstantInitializer) else source.nbytes
 
 
 def _identify(constant: ConstantSource) -> tuple[bytes, list[Array]]:

@@ -19,7 +19,7 @@ from tensorglass.tracing.tracer import Traced, traced
 _QUERIES = 64
 _KEYS = 96
 """With these, a tile of scores stays in the L1 cache. The keys divide into register tiles of most heights."""
-_LONG = 1024
+_LONG = 512
 """From this many queries on, keys and values leave the L2 cache, and a taller tile repays fetching them."""
 _FEWEST_QUERIES_FOR_VECTORS = 4
 _KEYS_FOR_FEW_QUERIES = 512
@@ -41,6 +41,8 @@ def attention_rule(target: Target) -> Rule:
             return node
         query, key, value, *sides = node.operands
         tile = _tile_for(query.shape[-2], key.shape[-2], target.vector_bytes // node.dtype.bytes)
+        if _may_be_long(query.shape[-2]) and not _may_skip(ctx, tile):  # which a shorter tile does more often
+            tile = tile._replace(queries=3 * tile.queries)
         query, key = _with_scale_on_query(query, key)
         if tile.lanes == 1:
             key, value = (under_views(each, before_widening) for each in (key, value))
@@ -58,12 +60,16 @@ def attention_rule(target: Target) -> Rule:
     return tile_attention
 
 
+def _may_be_long(queries: sizes.Size) -> bool:
+    return not sizes.at_most(queries, _LONG - 1)
+
+
 def _tile_for(queries: sizes.Size, keys: sizes.Size, width: int) -> AttentionTile:
     if isinstance(queries, int) and queries < _FEWEST_QUERIES_FOR_VECTORS:
         key_count = min(keys, _KEYS_FOR_FEW_QUERIES) if isinstance(keys, int) else _KEYS_FOR_FEW_QUERIES
         return AttentionTile(max(queries, 1), max(key_count, 1), 1)
     lanes = width if isinstance(queries, int) and queries <= width else 2 * width
-    wanted = 3 * _QUERIES if estimate(queries) >= _LONG else min(estimate(queries), _QUERIES)
+    wanted = min(estimate(queries), _QUERIES)
     query_count = estimate(sizes.ceiling_divide(wanted, lanes)) * lanes
     is_short = isinstance(keys, int) and 0 < keys < 2 * _KEYS
     return AttentionTile(max(query_count, lanes), estimate(keys) if is_short else _KEYS, lanes)

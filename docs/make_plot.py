@@ -13,7 +13,8 @@ SECTIONS = {
     "jax": ("JAX programs, against XLA", "#64748b"),
 }
 
-rows = json.loads((ROOT / "build/speed.json").read_text())
+measured = json.loads((ROOT / "build/speed.json").read_text())
+rows = [row for row in measured if row["section"] in SECTIONS]
 figure = Figure((8, 1.4 + 0.22 * len(rows)), 110, layout="constrained")
 axes = figure.subplots()
 for section, (title, colour) in SECTIONS.items():

@@ -198,6 +198,34 @@ def test_the_tail_of_a_symbolic_size_is_a_masked_vector():
     assert "= load <8 x float>" in text and "store <8 x float>" in text  # whole vectors need no mask
 
 
+@pytest.mark.parametrize("low, high", [(0, 0), (0, -1), (-1, 0), (2, 0), (0, 2)])
+def test_a_strided_window_of_symbolic_size_tests_only_its_padded_ends(low, high):
+    module = tg.parse(f"""
+        def @main(%x: f32[2, n, 3], %w: f32[3, 3, 16]) {{
+          %y = convolution(%x, %w, window={{size=[3], stride=[2], pad=[[{low}, {high}]]}}, dim_labels="b0f_0io->b0f")
+          return %y
+        }}""")
+    program = tg.compile(module)
+    w = whole(3, 3, 16)
+    for length in range(4, 14):
+        x = whole(2, length, 3)
+        expected = lax.conv_general_dilated(x, w, [2], [(low, high)], dimension_numbers=("NHC", "HIO", "NHC"))
+        assert_identical(program(x, w), np.asarray(expected))
+    if max(low, high) <= 0:
+        assert "select" not in Compiled(module, target=TARGETS["ymm"]).kernels.text()
+
+
+def test_rows_that_are_a_small_share_of_a_symbolic_size_get_a_register_tile():
+    module = tg.parse("""
+        def @main(%samples: f32[b, n], %x: f32[b, n // 320, 64], %w: f32[64, 64]) {
+          %y = dot(%x, %w, lhs_contracting_dims=[2], rhs_contracting_dims=[0])
+          return %y
+        }""")
+    samples, x, w = whole(2, 7 * 320), whole(2, 7, 64), whole(64, 64)
+    assert_identical(tg.compile(module)(samples, x, w), x @ w)
+    assert "for i0_i1i in unrolled" in Compiled(module, target=TARGETS["ymm"]).kernels.text()
+
+
 def test_common_functions_are_computed_on_whole_vectors():
     def functions(x):
         return jnp.exp(x), jnp.expm1(x), jnp.log(x), jnp.log1p(x), jnp.tanh(x), lax.erf(x)

@@ -16,7 +16,7 @@ from enum import StrEnum
 from tensorglass.ir.caching import cached_property
 from tensorglass.ir.loops import Buffer, loop_variable, nodes_in
 from tensorglass.ir.nodes import Node, post_order
-from tensorglass.ir.sizes import Size, Symbol, estimate, leaves
+from tensorglass.ir.sizes import Size, Symbol, estimate_extent, leaves
 
 
 class Role(StrEnum):
@@ -55,7 +55,7 @@ class Axis:
     @property
     def usual_extent(self) -> int:
         """An estimate for heuristics."""
-        return estimate(self.longest)
+        return estimate_extent(self.longest)
 
 
 @dataclass(frozen=True)

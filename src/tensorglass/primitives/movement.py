@@ -234,14 +234,20 @@ def pad(value: Array, filler: Any, padding: Padding) -> Array:
 
 
 def unpadded(index: Sequence[Size], shape: Sequence[Size], padding: Padding) -> tuple[Index, Scalar | None]:
-    """Where an element of a padded tensor comes from, and the condition that it is not padding."""
+    """Where an element of a padded tensor comes from, and the condition that it is not padding.
+
+    The index must lie in the padded tensor.
+    """
     source, conditions = [], []
-    for i, extent, (low, _, interior) in zip(index, shape, padding, strict=True):
+    for i, extent, (low, high, interior) in zip(index, shape, padding, strict=True):
         offset = i - low
         step = interior + 1
         source.append(offset // step)
-        inside = scalar.at_most(0, offset), scalar.at_most(offset, (extent - 1) * step)
-        conditions += [*inside, scalar.is_zero(offset % step)]
+        conditions.append(scalar.at_most(0, offset))
+        # An end without padding needs no test. Range analysis cannot show that for a strided window of symbolic size.
+        if not sizes.at_most(high, 0):
+            conditions.append(scalar.at_most(offset, (extent - 1) * step))
+        conditions.append(scalar.is_zero(offset % step))
     return tuple(source), scalar.all_of(*conditions)
 
 

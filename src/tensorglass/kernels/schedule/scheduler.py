@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from math import prod
 
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import CompilerBug, Refusal
 from tensorglass.ir.nests import Axis, Role
 from tensorglass.ir.nodes import Node
-from tensorglass.ir.sizes import Apply, Size, estimate
+from tensorglass.ir.sizes import Apply, Size
 from tensorglass.kernels.schedule.schedules import NestSchedule, ScheduleStep
 from tensorglass.kernels.schedule.steps import MergeLoops, Reorder, Split, Unroll, Vectorize
 from tensorglass.primitives import OPS
@@ -26,7 +27,7 @@ def previous_power_of_two(number: int) -> int:
 
 def points(axes: Sequence[Axis]) -> int:
     """Estimate the number of points in the iteration space of some axes. It is at least 1."""
-    return max(1, estimate(sizes.product(axis.longest for axis in axes)))
+    return max(1, prod(axis.usual_extent for axis in axes))
 
 
 def are_static(axes: Iterable[Axis]) -> bool:

@@ -69,7 +69,7 @@ def _tile_for(queries: sizes.Size, keys: sizes.Size, width: int) -> AttentionTil
         key_count = min(keys, _KEYS_FOR_FEW_QUERIES) if isinstance(keys, int) else _KEYS_FOR_FEW_QUERIES
         return AttentionTile(max(queries, 1), max(key_count, 1), 1)
     lanes = width if isinstance(queries, int) and queries <= width else 2 * width
-    wanted = min(estimate(queries), _QUERIES)
+    wanted = min(sizes.estimate_extent(queries), _QUERIES)
     query_count = estimate(sizes.ceiling_divide(wanted, lanes)) * lanes
     is_short = isinstance(keys, int) and 0 < keys < 2 * _KEYS
     return AttentionTile(max(query_count, lanes), estimate(keys) if is_short else _KEYS, lanes)

@@ -27,7 +27,7 @@ from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom
 from tensorglass.ir.types import TensorType
-from tensorglass.primitives.context import pick
+from tensorglass.primitives.context import inverse_order, pick
 from tensorglass.runtime.cpu.arrays import address_of
 from tensorglass.runtime.cuda import torch_tensors
 from tensorglass.runtime.cuda.device import placed
@@ -164,7 +164,7 @@ def _declare_input(reader: Reader, node: fx.Node, example: Any) -> Callable[[Any
         raise Error(f"the input {node.name} is not a tensor or a number")
     order = _memory_order(example)
     stored = reader.parameter(node.name, TensorType(type.dtype, pick(type.shape, order)))
-    reader.give(node, graph.transpose(stored, storage.inverse(order)))
+    reader.give(node, graph.transpose(stored, inverse_order(order)))
     if not isinstance(example, torch.Tensor):
         return np.asarray
     if torch_tensors.is_on_a_gpu(example):
@@ -214,7 +214,7 @@ def _result_converter(node: fx.Node) -> Callable[[Any], Any]:
     order = _memory_order(example)
     if list(order) == sorted(order):
         return stored
-    back = storage.inverse(order)
+    back = inverse_order(order)
     return lambda array: stored(array).permute(back).detach()  # autograd would forbid changing a view in place
 
 

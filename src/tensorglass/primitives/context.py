@@ -236,6 +236,11 @@ def one_or_tuple(types: Iterable[Type]) -> Type:
     return types[0] if len(types) == 1 else TupleType(types)
 
 
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes another."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 def other_axes(rank: int, *taken: Sequence[int]) -> list[int]:
     """The axes that are in none of the lists, in ascending order."""
     return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]

@@ -12,12 +12,12 @@ from tensorglass.codegen.executables import Allocation
 from tensorglass.ir.dtypes import FROM_NUMPY
 from tensorglass.ir.growth import GrowingInput, Growth, capacity_for
 from tensorglass.ir.sizes import Sizes, value_of
-from tensorglass.ir.types import TensorType, TupleType, Type
+from tensorglass.ir.types import TensorType, Type
 from tensorglass.ir.values import arrays_in
 from tensorglass.runtime.cpu.buffers import claim, is_in_buffer, new_buffer, new_tip
 from tensorglass.runtime.memory_check import check_memory
 from tensorglass.runtime.outputs import output_allocator
-from tensorglass.runtime.signature import Call, assemble
+from tensorglass.runtime.signature import Call, assemble, is_flat_tuple
 
 
 class GrowingInputs:
@@ -26,7 +26,7 @@ class GrowingInputs:
     def __init__(self, growths: Sequence[Growth], result: Type) -> None:
         self._growths = growths
         self._result = result
-        self._is_flat = isinstance(result, TupleType) and all(isinstance(x, TensorType) for x in result.elements)
+        self._is_flat = is_flat_tuple(result)
         self._growing = frozenset(input.parameter for growth in growths for input in growth.inputs)
 
     def enter(self, call: Call) -> Call:

@@ -22,7 +22,7 @@ from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Function, Node
 from tensorglass.ir.sizes import Sizes
 from tensorglass.ir.specialisation import specialise_node
-from tensorglass.ir.types import TensorType, TupleType
+from tensorglass.ir.types import TensorType
 from tensorglass.ir.values import arrays_in, as_contiguous, copied
 from tensorglass.kernels.memory.plans import Copy, KernelLaunch
 from tensorglass.primitives import OPS
@@ -30,7 +30,7 @@ from tensorglass.primitives.context import OpContext
 from tensorglass.primitives.op import Category
 from tensorglass.runtime.growth import GrowingInputs
 from tensorglass.runtime.loader import Loader, Routine
-from tensorglass.runtime.signature import Call, assemble
+from tensorglass.runtime.signature import Call, assemble, is_flat_tuple
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,7 @@ class NativeCode:
         self._entry_routine = self._routines.get(compilation.input.entry_name)
         """The routine for the whole program, or None if it needs the driver."""
         self._result = self.executable.result
-        self._gives_flat_tuple = isinstance(self._result, TupleType) and all(
-            isinstance(element, TensorType) for element in self._result.elements
-        )
+        self._gives_flat_tuple = is_flat_tuple(self._result)
         self.growing = GrowingInputs(self.executable.growths, self._result)
         parameters = compilation.stage("bound").entry.parameters
         self._takes_tensors = all(isinstance(node.type, TensorType) for node in parameters)

@@ -230,6 +230,11 @@ def defaults_of(entry: Function) -> dict[str, Any]:
     return defaults
 
 
+def is_flat_tuple(type: Type) -> bool:
+    """Whether a type is a tuple of tensors. `tuple` then does what `assemble` does, in less time."""
+    return isinstance(type, TupleType) and all(isinstance(element, TensorType) for element in type.elements)
+
+
 def assemble(type: Type, tensors: Iterator[Any]) -> Any:
     """Unflatten: a value of a tensor or tuple type, whose tensors are taken in order from `tensors`."""
     if isinstance(type, TupleType):

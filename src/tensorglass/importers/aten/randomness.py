@@ -9,11 +9,12 @@ from torch import fx
 
 from tensorglass.importers.aten.registry import DECOMPOSITIONS
 from tensorglass.importers.aten.scalars import Scalars
-from tensorglass.importers.aten.storage import inverse, memory_order
+from tensorglass.importers.aten.storage import memory_order
 from tensorglass.importers.aten.tensors import size_of
 from tensorglass.ir import sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Atom, Size
+from tensorglass.primitives.context import inverse_order
 
 _DRAWN = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "uniform"),
@@ -69,7 +70,7 @@ def _bernoulli_mask(x: torch.Tensor, rate: float) -> torch.Tensor:
     """The mask of dropout on the CPU, which is drawn in the order of memory."""
     order = memory_order(x)
     mask = torch.ones_like(x, dtype=torch.bool).permute(order)
-    return torch.ops.aten.bernoulli.p(mask, 1 - rate).permute(inverse(order))
+    return torch.ops.aten.bernoulli.p(mask, 1 - rate).permute(inverse_order(order))
 
 
 def _draw_fused_mask(x: torch.Tensor, rate: float) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """How PyTorch lays tensors out. Our values have no layout, so this matters at the edges and to `as_strided`."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,11 +28,6 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     moving = [axis for axis, extent in enumerate(tensor.shape) if _typical(extent) != 1 and strides[axis]]
     in_order = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return tuple(next(in_order) if axis in moving else axis for axis in range(tensor.ndim))
-
-
-def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    """The permutation that undoes another."""
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,8 @@ from tensorglass.matching.rules import Label, Rule, rule
 from tensorglass.passes.rules.constant_folding import uniform_value
 from tensorglass.passes.rules.packing import packed
 from tensorglass.passes.rules.views import before_widening, under_views
-from tensorglass.tracing.composites.quantised import in_blocks, quantise_blocks
+from tensorglass.tracing.composites.quantised import in_blocks, quantise_blocks, sum_over_last
+from tensorglass.tracing.library.movement import repeat_each
 from tensorglass.tracing.tracer import Traced, traced
 
 _LARGEST_GROUP = 32
@@ -68,9 +69,7 @@ class _Weights:
 
     def for_groups(self, of_blocks: Traced) -> Traced:
         """A value for each group, from one for each block."""
-        repeats = self.block_size // self.group_size
-        *leading, count = of_blocks.shape
-        return of_blocks.unsqueeze(-1).stretch([*leading, count, repeats]).reshape([*leading, count * repeats])
+        return repeat_each(of_blocks, of_blocks.rank - 1, self.block_size // self.group_size)
 
     def packed(self, width: int, interleaves: bool) -> list[Traced]:
         """The words, the scales and the zero points, as views of panels. Signed codes are shifted to unsigned ones."""
@@ -122,5 +121,4 @@ def _summed_in_floats(x: Traced, weights: _Weights, width: int) -> Traced:
     words, scales, zeros = weights.packed(width, interleaves=False)
     unpacked = words.primitive("dequantise-words", scales, zeros, bits=weights.bits)
     padded = in_blocks(x, weights.block_size).reshape([*x.shape[:-1], *unpacked.shape[1:]])
-    summed = tuple(range(x.rank - 1, padded.rank))
-    return padded.primitive("dot", unpacked, lhs_contracting_dims=summed, rhs_contracting_dims=(1, 2, 3))
+    return sum_over_last(padded, unpacked, 3)

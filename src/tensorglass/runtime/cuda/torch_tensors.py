@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tensorglass.importers.aten import storage
 from tensorglass.importers.aten.tensors import FROM_NUMPY, dtype_of
 from tensorglass.ir.errors import Error
+from tensorglass.primitives.context import inverse_order
 from tensorglass.runtime.cuda import device
 from tensorglass.runtime.cuda.device import DeviceArray
 
@@ -74,7 +75,7 @@ def keep_memory_orders(traced: fx.GraphModule) -> None:
 def _in_memory_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if storage.memory_order(tensor) == order:
         return tensor
-    return tensor.permute(order).contiguous().permute(storage.inverse(order))
+    return tensor.permute(order).contiguous().permute(inverse_order(order))
 
 
 def device_array_of(tensor: torch.Tensor, order: Sequence[int]) -> DeviceArray:

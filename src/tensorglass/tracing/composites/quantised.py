@@ -38,7 +38,7 @@ def quantise_blocks(x: Traced) -> tuple[Traced, Traced]:
     return steps.to(dtypes.s8), greatest / 127
 
 
-def _sum_over_last(x: Traced, weights: Traced, count: int) -> Traced:
+def sum_over_last(x: Traced, weights: Traced, count: int) -> Traced:
     """The dot over the last `count` axes of each."""
     left, right = (tuple(range(each.rank - count, each.rank)) for each in (x, weights))
     return x.primitive("dot", weights, lhs_contracting_dims=left, rhs_contracting_dims=right)
@@ -83,7 +83,7 @@ def _quantised_dot(ctx: OpContext, x: Traced, codes: Traced, scales: Traced, zer
         rounded = steps.to(dtypes.f32) * step_scales.unsqueeze(-1)
         x = rounded.reshape([*x.shape[:-1], scales.shape[1] * size]).slice(x.rank - 1, 0, depth)
     weights = _dequantised(in_blocks(codes, size), scales, zeros)
-    return _sum_over_last(x, weights.reshape([columns, scales.shape[1] * size]).slice(1, 0, depth), 1)
+    return sum_over_last(x, weights.reshape([columns, scales.shape[1] * size]).slice(1, 0, depth), 1)
 
 
 # On codes that are packed into words, of [columns, blocks, words]
@@ -194,5 +194,5 @@ def _block_dot(
         codes = codes.reshape([*words.shape, 4, 2]).move(-1, -2)
     scales = scales.to(dtypes.f32)
     weights = codes.reshape([*scales.shape, steps.shape[-1]]).to(dtypes.f32) * scales.unsqueeze(-1)
-    uncentred = _sum_over_last(steps.to(dtypes.f32) * step_scales.unsqueeze(-1), weights, 2)
-    return uncentred - _sum_over_last(sums * step_scales, zeros.to(dtypes.f32) * scales, 1)
+    uncentred = sum_over_last(steps.to(dtypes.f32) * step_scales.unsqueeze(-1), weights, 2)
+    return uncentred - sum_over_last(sums * step_scales, zeros.to(dtypes.f32) * scales, 1)

@@ -5,12 +5,11 @@ from itertools import accumulate, pairwise
 
 from tensorglass.importers.aten.promotion import Value, as_tensor, converted, with_axis
 from tensorglass.importers.aten.registry import op
-from tensorglass.importers.aten.storage import inverse
 from tensorglass.ir import dtypes, sizes
 from tensorglass.ir.errors import Error
 from tensorglass.ir.sizes import Shape, Size
 from tensorglass.ir.types import TensorType
-from tensorglass.primitives.context import other_axes
+from tensorglass.primitives.context import inverse_order, other_axes
 from tensorglass.tracing.library import indexing
 from tensorglass.tracing.tracer import Traced, Tracer, concatenate, select, stack
 
@@ -200,4 +199,4 @@ def _as_strided_scatter(
 ) -> Traced:
     stored = x.transpose(order)
     storage = indexing.scatter(stored.reshape([x.size]), [0], [_in_storage(x, shape, strides, offset)], part)
-    return storage.reshape(stored.shape).transpose(inverse(order))
+    return storage.reshape(stored.shape).transpose(inverse_order(order))

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from math import inf
 
 from tensorglass.ir import dtypes, sizes
-from tensorglass.ir.dtypes import DType
 from tensorglass.ir.errors import Refusal
 from tensorglass.ir.modules import Module
 from tensorglass.ir.nodes import Node, parameter, post_order
@@ -22,7 +21,6 @@ from tensorglass.matching.rules import Label, rule
 from tensorglass.passes.rules.attention.thin import (
     View,
     carried,
-    inverse_order,
     reshaped,
     stretched,
     thinned,
@@ -31,11 +29,12 @@ from tensorglass.passes.rules.attention.thin import (
 from tensorglass.passes.rules.constant_folding import uniform_value
 from tensorglass.passes.rules.views import REARRANGING
 from tensorglass.primitives import OPS
-from tensorglass.primitives.context import OpContext, other_axes, pick
+from tensorglass.primitives.context import OpContext, inverse_order, other_axes, pick
 from tensorglass.primitives.op import Category
 from tensorglass.primitives.reduction import operator_of
 from tensorglass.tracing import graph
 from tensorglass.tracing.combiners import enclose
+from tensorglass.tracing.tracer import traced
 
 _FURTHEST = 24
 """The most nodes that are searched between a softmax and either product."""
@@ -290,11 +289,7 @@ class _Frame:
         features = len(moved.shape) - 1
         others = [features, *free] if self.side else [*free, features]
         result = reshaped(transposed(moved, [*batch, *others, *summed]), self.mixing.shape)
-        return _converted(result, self.mixing.dtype)
-
-
-def _converted(node: Node, dtype: DType) -> Node:
-    return node if node.dtype is dtype else graph.apply("convert", node, type=TensorType(dtype, node.shape))
+        return traced(result).to(self.mixing.dtype).node
 
 
 def _axes_of(dot: Node, number: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
@@ -358,7 +353,7 @@ class _ScoreFunction:
         if is_on_path or self._follows_path(node):
             self.nodes.append(node)
         if is_on_path and node is self._scoring:
-            return _converted(self.product, node.dtype)
+            return traced(self.product).to(node.dtype).node
         if (value := uniform_value(node)) is not None:
             return graph.constant(value, node.dtype)
         if node.op in (*REARRANGING, "broadcast"):

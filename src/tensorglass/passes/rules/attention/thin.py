@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tensorglass.ir import sizes
 from tensorglass.ir.nodes import Node
 from tensorglass.ir.sizes import Shape, Size
-from tensorglass.primitives.context import OpContext, pick, place
+from tensorglass.primitives.context import OpContext, inverse_order, pick
 from tensorglass.tracing import graph
 
 
@@ -43,10 +43,6 @@ def transposed(x: Node, axes: Sequence[int]) -> Node:
     """A transpose, or a reshape if only axes of size 1 move."""
     moved = [axis for axis in axes if x.shape[axis] != 1]
     return reshaped(x, pick(x.shape, axes)) if moved == sorted(moved) else graph.transpose(x, axes)
-
-
-def inverse_order(axes: Sequence[int]) -> tuple[int, ...]:
-    return place((axes, range(len(axes))))
 
 
 def carried(x: Node, views: Iterable[View]) -> Node:

@@ -73,7 +73,7 @@ function kernelsView() {
       `${inSeconds(total(rows, (row) => row.kernel.seconds))} in one run, on ${counted(profile.threads, "thread")}`,
       paragraph(`This machine reached ${inFlops(profile.flops)}/s in f32, ${inBytes(profile.bandwidths.at(-1)[1])}/s from memory, `,
         `and ${inBytes(profile.bandwidths[0][1])}/s from its nearest cache. A kernel is held to the fastest level that its data fits in. `,
-        rows.some((row) => row.kernel.peakFactor > 1) ? "Integer dot-product instructions have twice that peak, so they may lie above the roof. " : "",
+        rows.some((row) => row.kernel.peakFactor > 1) ? "A kernel with dot-product instructions is held to two or four times that peak, so it may lie above the roof. " : "",
         "A larger dot took longer."),
       rooflineChart(rows.map((row) => row.kernel), profile),
     )),

@@ -108,7 +108,7 @@ class Schedule:
         return self._then(make_step("prefetch", _without_sigil(load), before))
 
     def tensorize(self, loop: str) -> Schedule:
-        """Compute the two iterations of a reduced loop as one dot-product instruction on 16-bit integers."""
+        """Compute a reduced loop of two 16-bit terms, or of four 8-bit ones, as one dot-product instruction."""
         return self._then(make_step("tensorize", loop))
 
     def accumulate(self, before: str) -> Schedule:
